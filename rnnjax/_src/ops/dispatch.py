@@ -1,19 +1,39 @@
-"""The one door to the kernels: picks one by name or by rule, and runs it."""
+"""The one door to the kernels: picks one by name or by rule, and runs it under any transform or sharding."""
 
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from rnnjax._src.ops.autodiff import Autodiff
+from rnnjax._src.ops.cudnn import Cudnn
 from rnnjax._src.ops.kernel import Kernel, Masks, Problem, StackCarry, StackWeights
+from rnnjax._src.ops.paired import Paired
+from rnnjax._src.ops.placement import on_local_rows, vary_together
+from rnnjax._src.ops.scan import Scan
 from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.ops.wavefront import Wavefront
 from rnnjax._src.spec.errors import ConfigError, suggest
 
-KERNELS: dict[str, Kernel] = {"autodiff": Autodiff()}
+KERNELS: dict[str, Kernel] = {
+    "autodiff": Autodiff(),
+    "scan": Scan(),
+    "unrolled": Scan(unroll=8),
+    "paired": Paired(),
+    "wavefront": Wavefront(),
+    "cudnn": Cudnn(),
+}
+
+# The other kernels are left to the planner, which first checks them on the device.
+_AUTO_ORDER = ("scan", "autodiff")
 
 
 def choose_kernel(name: str, problem: Problem) -> str:
     """Resolves `auto` by rule. A kernel asked for by name must be able to run."""
     if name == "auto":
-        return next(each for each in ("autodiff",) if KERNELS[each].unsupported(problem) is None)
+        return next(each for each in _AUTO_ORDER if KERNELS[each].unsupported(problem) is None)
     if name not in KERNELS:
         raise ConfigError(f"unknown kernel {name!r}. {suggest(name, ['auto', *KERNELS])}")
     reason = KERNELS[name].unsupported(problem)
@@ -25,6 +45,20 @@ def choose_kernel(name: str, problem: Problem) -> str:
 def run_stack(
     name: str, problem: Problem, weights: StackWeights, seq: Seq, carry: StackCarry | None, masks: Masks
 ) -> tuple[Array, StackCarry]:
-    if carry is None:
-        carry = tuple(tuple(problem.cell.initial_carry(each, problem.batch) for each in layer) for layer in weights)
-    return KERNELS[choose_kernel(name, problem)].run(problem, weights, seq.cleared(), carry, masks)
+    """Outputs, zero past each length, and the carry of the last valid step."""
+    return _run(KERNELS[choose_kernel(name, problem)], problem, weights, seq, carry, masks)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    kernel: Kernel, problem: Problem, weights: StackWeights, seq: Seq, carry: StackCarry | None, masks: Masks
+) -> tuple[Array, StackCarry]:
+    def run_rows(weights: StackWeights, rows: tuple[Seq, StackCarry | None, Masks]) -> tuple[Array, StackCarry]:
+        seq, carry, masks = rows
+        local = dataclasses.replace(problem, batch=seq.values.shape[0])
+        if carry is None:
+            carry = tuple(tuple(local.cell.initial_carry(each, local.batch) for each in layer) for layer in weights)
+        return kernel.run(local, *vary_together((weights, seq.cleared(), carry, masks)))
+
+    values = seq.values.astype(jnp.promote_types(problem.dtype, jnp.float32))
+    return on_local_rows(run_rows, weights, (seq.with_values(values), carry, jax.lax.stop_gradient(masks)))

@@ -1,0 +1,7 @@
+"""Compiler options that capture while loops in CUDA graphs, so that a time loop costs one launch, not several a step."""
+
+# XLA leaves WHILE out by default, and `compiler_options` takes no "+WHILE": the list must be whole.
+CUDA_GRAPH_OPTIONS: dict[str, str | int] = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+}

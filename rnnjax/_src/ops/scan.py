@@ -1,0 +1,99 @@
+"""The portable fast path: one hand-written loop for each layer and direction."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Float
+
+from rnnjax._src.ops.equations import Carry, matmul
+from rnnjax._src.ops.gates import State, as_carry, as_state, recurrent_bias, rule_for, without_rule
+from rnnjax._src.ops.kernel import Masks, Pass, Problem, StackCarry, StackWeights, layer_by_layer
+from rnnjax._src.ops.loop import Loop, Marks, Trace, contract, recurrent_operands, zero_outside
+from rnnjax._src.ops.sequence import Seq
+
+
+class Matrices(NamedTuple):
+    w: Float[Array, "inputs gates"]
+    u: Float[Array, "size gates"]
+    b: Float[Array, " gates"]
+    b_r: Float[Array, " gates"] | None
+
+
+Residuals = tuple[Matrices, Array, Marks, Trace]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def run_pass(
+    loop: Loop, weights: Matrices, x: Float[Array, "time batch inputs"], state: State, marks: Marks
+) -> tuple[Float[Array, "time batch size"], State]:
+    """h after each step, and the last state."""
+    return _forward(loop, weights, x, state, marks)[0]
+
+
+def _forward(
+    loop: Loop, weights: Matrices, x: Array, state: State, marks: Marks
+) -> tuple[tuple[Array, State], Residuals]:
+    u = weights.u.astype(loop.dtype)
+
+    def multiply(operand: Array, h: Array, projected: Array) -> tuple[Array, Array]:
+        r = matmul(operand, u, loop.dtype)
+        return projected + weights.b, r if weights.b_r is None else r + weights.b_r
+
+    after, last, trace = loop.forward(multiply, state, matmul(x, weights.w, loop.dtype), marks)
+    return (after, last), (weights, x, marks, trace)
+
+
+def _backward(loop: Loop, residuals: Residuals, cotangents: tuple[Array, State]) -> tuple[Matrices, Array, State, None]:
+    weights, x, marks, trace = residuals
+    u_transposed = weights.u.T.astype(loop.dtype)
+
+    def pull_back(d_z: Array, d_r: Array, feed: None) -> tuple[Array, None]:
+        return matmul(d_r, u_transposed, loop.dtype), None
+
+    d_z, d_r, d_state = loop.backward(pull_back, trace, *cotangents, None, marks)
+    d_weights = Matrices(
+        w=contract("tbi,tbg->ig", x, d_z, loop.dtype),
+        u=contract("tbi,tbg->ig", recurrent_operands(trace, marks), d_r, loop.dtype),
+        b=d_z.sum((0, 1)),
+        b_r=None if weights.b_r is None else d_r.sum((0, 1)),
+    )
+    return d_weights, matmul(d_z, weights.w.T, loop.dtype), d_state, None
+
+
+run_pass.defvjp(_forward, _backward)
+
+
+def time_major(job: Pass) -> tuple[Matrices, Array, State, Marks]:
+    """The arguments of `run_pass`."""
+    weights = Matrices(job.weights["w"], job.weights["u"], job.weights["b"], recurrent_bias(job.weights))
+    valid, resets = jax.tree.map(lambda a: a.T[..., None], (Seq(job.x, job.lengths).valid(), job.resets))
+    return weights, job.x.swapaxes(0, 1), as_state(job.carry), Marks(valid, resets, job.keep)
+
+
+def batch_major(after: Array, last: State, valid: Array | None) -> tuple[Array, Carry]:
+    """The results of `run_pass`, as a layer gives them."""
+    return zero_outside(valid, after).swapaxes(0, 1), as_carry(last)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """With `unroll`, a trip holds that many steps, which spares an accelerator most of the loop's own launches."""
+
+    unroll: int = 1
+
+    def unsupported(self, problem: Problem) -> str | None:
+        return without_rule(problem.cell)
+
+    def run(
+        self, problem: Problem, weights: StackWeights, seq: Seq, carry: StackCarry, masks: Masks
+    ) -> tuple[Array, StackCarry]:
+        def one_way(job: Pass, reverse: bool) -> tuple[Array, Carry]:
+            matrices, x, state, marks = time_major(job)
+            loop = Loop(rule_for(problem.cell), problem.dtype, reverse, self.unroll)
+            return batch_major(*run_pass(loop, matrices, x, state, marks), marks.valid)
+
+        return layer_by_layer(
+            lambda passes: [one_way(job, bool(back)) for back, job in enumerate(passes)], weights, seq, carry, masks
+        )
