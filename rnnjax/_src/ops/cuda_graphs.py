@@ -1,4 +1,4 @@
-"""Compiler options that capture while loops in CUDA graphs, so that a time loop costs one launch, not several a step."""
+"""Compiler options that capture while loops in CUDA graphs, to spare the host several launches a time step."""
 
 # XLA leaves WHILE out by default, and `compiler_options` takes no "+WHILE": the list must be whole.
 CUDA_GRAPH_OPTIONS: dict[str, str | int] = {
