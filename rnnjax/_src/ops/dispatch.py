@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from rnnjax._src.ops.autodiff import Autodiff
 from rnnjax._src.ops.cudnn import Cudnn
+from rnnjax._src.ops.fused import Fused
 from rnnjax._src.ops.kernel import Kernel, Masks, Problem, StackCarry, StackWeights
 from rnnjax._src.ops.paired import Paired
 from rnnjax._src.ops.placement import on_local_rows, vary_together
@@ -20,14 +21,15 @@ from rnnjax._src.spec.errors import ConfigError, suggest
 KERNELS: dict[str, Kernel] = {
     "autodiff": Autodiff(),
     "scan": Scan(),
+    "fused": Fused(),
     "unrolled": Scan(unroll=8),
     "paired": Paired(),
     "wavefront": Wavefront(),
     "cudnn": Cudnn(),
 }
 
-# The other kernels are left to the planner, which first checks them on the device.
-_AUTO_ORDER = ("scan", "autodiff")
+# `fused` runs only on a CPU. The other kernels are left to the planner, which first checks them on the device.
+_AUTO_ORDER = ("fused", "scan", "autodiff")
 
 
 def choose_kernel(name: str, problem: Problem) -> str:

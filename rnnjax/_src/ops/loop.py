@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.gates import Rule, State
 
 
@@ -52,11 +53,13 @@ def recurrent_operands(trace: Trace, marks: Marks) -> Float[Array, "time ... bat
     return scaled(_restart(marks.resets, trace.before[0]), marks.keep)
 
 
-def contract(spec: str, a: Array, b: Array, dtype: str) -> Array:
-    """An einsum that, like `matmul`, multiplies in `dtype` and accumulates in float32 or wider."""
-    return jnp.einsum(
-        spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.promote_types(dtype, "float32")
-    )
+def as_rows(x: Float[Array, "time batch dim"]) -> Float[Array, "rows dim"]:
+    return x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+
+
+def weight_gradient(x: Float[Array, "time batch dim"], d_gates: Float[Array, "time batch gates"], dtype: str) -> Array:
+    # Contracting two axes at once would make XLA copy `d_gates`.
+    return matmul(as_rows(x).T, as_rows(d_gates), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

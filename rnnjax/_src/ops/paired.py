@@ -20,7 +20,7 @@ def _both_ways(loop: Loop, passes: list[Pass]) -> LayerResult:
     x, valid, resets = jax.tree.map(lambda a: a[::-1], (x, marks.valid, marks.resets))
     flipped = (matrices, x, state, marks._replace(valid=valid, resets=resets))
     both = jax.tree.map(lambda *pair: jnp.stack(pair), ahead, flipped)
-    after, last = jax.vmap(functools.partial(run_pass, loop))(*both)
+    after, last = jax.vmap(functools.partial(run_pass, loop, True))(*both)
     return [
         batch_major(each, tuple(leaf[back] for leaf in last), marks.valid)
         for back, each in enumerate((after[0], after[1, ::-1]))

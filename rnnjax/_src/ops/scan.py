@@ -5,12 +5,13 @@ import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from rnnjax._src.ops.equations import Carry, matmul
 from rnnjax._src.ops.gates import State, as_carry, as_state, recurrent_bias, rule_for, without_rule
 from rnnjax._src.ops.kernel import Masks, Pass, Problem, StackCarry, StackWeights, layer_by_layer
-from rnnjax._src.ops.loop import Loop, Marks, Trace, contract, recurrent_operands, zero_outside
+from rnnjax._src.ops.loop import Loop, Marks, Trace, as_rows, recurrent_operands, weight_gradient, zero_outside
 from rnnjax._src.ops.sequence import Seq
 
 
@@ -24,28 +25,32 @@ class Matrices(NamedTuple):
 Residuals = tuple[Matrices, Array, Marks, Trace]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def run_pass(
-    loop: Loop, weights: Matrices, x: Float[Array, "time batch inputs"], state: State, marks: Marks
+    loop: Loop, hoist: bool, weights: Matrices, x: Float[Array, "time batch inputs"], state: State, marks: Marks
 ) -> tuple[Float[Array, "time batch size"], State]:
-    """h after each step, and the last state."""
-    return _forward(loop, weights, x, state, marks)[0]
+    """h after each step, and the last state. Without `hoist`, for additive rules only, a step is [x, h] [w; u]."""
+    return _forward(loop, hoist, weights, x, state, marks)[0]
 
 
 def _forward(
-    loop: Loop, weights: Matrices, x: Array, state: State, marks: Marks
+    loop: Loop, hoist: bool, weights: Matrices, x: Array, state: State, marks: Marks
 ) -> tuple[tuple[Array, State], Residuals]:
-    u = weights.u.astype(loop.dtype)
+    matrix = (weights.u if hoist else jnp.concatenate([weights.w, weights.u])).astype(loop.dtype)
 
-    def multiply(operand: Array, h: Array, projected: Array) -> tuple[Array, Array]:
-        r = matmul(operand, u, loop.dtype)
-        return projected + weights.b, r if weights.b_r is None else r + weights.b_r
+    def multiply(operand: Array, h: Array, feed: Array) -> tuple[Array, Array]:
+        if not hoist:
+            return weights.b[None], matmul(jnp.concatenate([feed, operand], axis=-1), matrix, loop.dtype)
+        r = matmul(operand, matrix, loop.dtype)
+        return feed + weights.b[None], r if weights.b_r is None else r + weights.b_r[None]
 
-    after, last, trace = loop.forward(multiply, state, matmul(x, weights.w, loop.dtype), marks)
+    after, last, trace = loop.forward(multiply, state, matmul(x, weights.w, loop.dtype) if hoist else x, marks)
     return (after, last), (weights, x, marks, trace)
 
 
-def _backward(loop: Loop, residuals: Residuals, cotangents: tuple[Array, State]) -> tuple[Matrices, Array, State, None]:
+def _backward(
+    loop: Loop, hoist: bool, residuals: Residuals, cotangents: tuple[Array, State]
+) -> tuple[Matrices, Array, State, None]:
     weights, x, marks, trace = residuals
     u_transposed = weights.u.T.astype(loop.dtype)
 
@@ -54,10 +59,10 @@ def _backward(loop: Loop, residuals: Residuals, cotangents: tuple[Array, State])
 
     d_z, d_r, d_state = loop.backward(pull_back, trace, *cotangents, None, marks)
     d_weights = Matrices(
-        w=contract("tbi,tbg->ig", x, d_z, loop.dtype),
-        u=contract("tbi,tbg->ig", recurrent_operands(trace, marks), d_r, loop.dtype),
-        b=d_z.sum((0, 1)),
-        b_r=None if weights.b_r is None else d_r.sum((0, 1)),
+        w=weight_gradient(x, d_z, loop.dtype),
+        u=weight_gradient(recurrent_operands(trace, marks), d_r, loop.dtype),
+        b=as_rows(d_z).sum(0),
+        b_r=None if weights.b_r is None else as_rows(d_r).sum(0),
     )
     return d_weights, matmul(d_z, weights.w.T, loop.dtype), d_state, None
 
@@ -77,6 +82,12 @@ def batch_major(after: Array, last: State, valid: Array | None) -> tuple[Array, 
     return zero_outside(valid, after).swapaxes(0, 1), as_carry(last)
 
 
+def _hoisting_pays(problem: Problem, weights: Matrices) -> bool:
+    """On a CPU, a few more rows in the recurrent matmul cost less than storing a [time, batch, gates] array."""
+    few_inputs = 2 * len(weights.w) <= len(weights.u)
+    return not (problem.platform == "cpu" and few_inputs and rule_for(problem.cell).additive)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scan:
     """With `unroll`, a trip holds that many steps, which spares an accelerator most of the loop's own launches."""
@@ -92,7 +103,9 @@ class Scan:
         def one_way(job: Pass, reverse: bool) -> tuple[Array, Carry]:
             matrices, x, state, marks = time_major(job)
             loop = Loop(rule_for(problem.cell), problem.dtype, reverse, self.unroll)
-            return batch_major(*run_pass(loop, matrices, x, state, marks), marks.valid)
+            return batch_major(
+                *run_pass(loop, _hoisting_pays(problem, matrices), matrices, x, state, marks), marks.valid
+            )
 
         return layer_by_layer(
             lambda passes: [one_way(job, bool(back)) for back, job in enumerate(passes)], weights, seq, carry, masks

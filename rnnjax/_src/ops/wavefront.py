@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.gates import State, as_carry, as_state, recurrent_bias, rule_for, without_rule
 from rnnjax._src.ops.kernel import Masks, Problem, StackCarry, StackWeights
-from rnnjax._src.ops.loop import Loop, Marks, Trace, contract, recurrent_operands, scaled, zero_outside
+from rnnjax._src.ops.loop import Loop, Marks, Trace, recurrent_operands, scaled, weight_gradient, zero_outside
 from rnnjax._src.ops.sequence import Seq
 
 
@@ -69,10 +69,11 @@ def _backward(
 
     d_after = jnp.pad(d_top[:, None], ((0, 0), (layers - 1, 0), (0, 0), (0, 0)))
     d_z, d_r, d_state = loop.backward(pull_back, trace, d_after, d_last, between, marks)
-    d_u = contract("tlbi,tlbg->lig", recurrent_operands(trace, marks), d_r, loop.dtype)
-    d_w = contract("tlbi,tlbg->lig", scaled(trace.before[0][:, :-1], between), d_z[:, 1:], loop.dtype)
+    by_layer = jax.vmap(functools.partial(weight_gradient, dtype=loop.dtype), in_axes=1)
+    d_u = by_layer(recurrent_operands(trace, marks), d_r)
+    d_w = by_layer(scaled(trace.before[0][:, :-1], between), d_z[:, 1:])
     d_stack = _Stack(
-        w_first=contract("tbi,tbg->ig", x, d_z[:, 0], loop.dtype),
+        w_first=weight_gradient(x, d_z[:, 0], loop.dtype),
         lanes=jnp.concatenate([d_u, d_w]),
         b=d_z.sum((0, 2))[:, None],
         b_r=None if stack.b_r is None else d_r.sum((0, 2))[:, None],
