@@ -106,15 +106,29 @@ ALWAYS inline Vec tanh(Vec x) {
 struct Left { const float* data; Int row_stride, k_stride; };
 struct Right { const float* data; Int k_stride, panel_stride; };  // panels of kPanel columns
 
+// Cache lines that the next gates will touch. A product fetches them as it goes, which hides the wait for memory.
+struct Wanted {
+  static constexpr Int kMost = 2048;
+  const float* lines[kMost];
+  Int count = 0;
+  Wanted() {}  // leaves `lines` uninitialised
+  void add(const float* from, Int n) {
+    Int i = count;
+    for (Int j = 0; from && j < n && i < kMost; j += kLine) lines[i++] = from + j;
+    count = i;
+  }
+};
+
 template <int Rows, int Vectors>
 void multiply_tile(const Left& left, const Right& right, Int depth, float* out, Int stride, bool accumulate,
-                   const float* upcoming) {
+                   const float* upcoming, const float* const* wanted, Int count) {
   Vec sums[Rows][Vectors] = {};
   const float *a = left.data, *b = right.data;
   UNROLL for (int i = 0; i < Rows; ++i)
     UNROLL for (int j = 0; j < Vectors * kLanes; j += kLine) __builtin_prefetch(out + i * stride + j, 1);
   for (Int k = 0; k < depth; ++k, a += left.k_stride, b += right.k_stride) {
     if (Rows > 3) __builtin_prefetch(upcoming + (b - right.data), 0, 2);
+    if (k < count) __builtin_prefetch(wanted[k], 0, 2);
     Vec columns[Vectors];
     UNROLL for (int j = 0; j < Vectors; ++j) columns[j] = load(b + j * kLanes);
     UNROLL for (int i = 0; i < Rows; ++i)
@@ -133,21 +147,25 @@ ALWAYS inline auto tile_for(Int rows, Int vectors) -> decltype(&multiply_tile<1,
   return multiply_tile<Rows, Vectors>;
 }
 
-// out [rows, columns] = or += left [rows, depth] x right [depth, columns].
-__attribute__((noinline)) void multiply(Left left, Right right, Int rows, Int depth, Int columns, float* out,
-                                        Int stride, bool accumulate = false) {
+// out [rows, columns] = or += left [rows, depth] x right [depth, columns]. Consecutive steps take the panels in
+// opposite orders, so that each starts with the weights that the last left in cache.
+void multiply(Left left, Right right, Int rows, Int depth, Int columns, float* out, Int stride,
+              bool accumulate = false, const Wanted& wanted = {}, Int step = 0) {
   const Int tiles = ceil_div(rows, kRows), height = rows / tiles, taller = rows % tiles;
-  const Int block = depth <= 256 ? depth : ceil_div(depth, ceil_div(depth, 256));
-  for (Int j = 0; j < columns; j += kPanel, right.data += right.panel_stride)
+  const Int panels = ceil_div(columns, kPanel), blocks = ceil_div(depth, 256), block = ceil_div(depth, blocks);
+  const Int quota = min(block, ceil_div(wanted.count, tiles * panels * blocks)), way = step % 2 ? -1 : 1;
+  for (Int p = way > 0 ? 0 : panels - 1, fetched = 0; 0 <= p && p < panels; p += way)
     for (Int k = 0; k < depth; k += block) {
-      const Right panel{right.data + k * right.k_stride, right.k_stride, 0};
-      const float* next = k + block < depth ? panel.data + block * right.k_stride : right.data + right.panel_stride;
+      const float *start = right.data + p * right.panel_stride, *panel = start + k * right.k_stride;
+      const float* next = k + block < depth ? panel + block * right.k_stride : start + way * right.panel_stride;
       for (Int tile = 0, i = 0; tile < tiles; i += height + (tile++ < taller)) {
+        const Int count = min(quota, wanted.count - fetched);
         // The first tiles share the work of fetching the next block, a cache line of each of its rows apiece.
-        tile_for(height + (tile < taller), ceil_div(columns - j, kLanes))(
-            {left.data + i * left.row_stride + k * left.k_stride, left.row_stride, left.k_stride}, panel,
-            min(block, depth - k), out + i * stride + j, stride, accumulate || k,
-            tile * kLine < kPanel ? next + tile * kLine : panel.data);
+        tile_for(height + (tile < taller), ceil_div(columns - p * kPanel, kLanes))(
+            {left.data + i * left.row_stride + k * left.k_stride, left.row_stride, left.k_stride},
+            {panel, right.k_stride, 0}, min(block, depth - k), out + i * stride + p * kPanel, stride, accumulate || k,
+            tile * kLine < kPanel ? next + tile * kLine : panel, wanted.lines + fetched, count);
+        fetched += count;
       }
     }
 }
@@ -215,8 +233,9 @@ struct Team {
   void together(Body body) {
     for (Int i = 0; i < parts; ++i) {
       const Int part = own + i - (own + i < parts ? 0 : parts);
+      std::atomic<Int>& begun = progress[part].begun;
       Int expected = round;
-      if (parts == 1 || (progress[part].begun == round && progress[part].begun.compare_exchange_strong(expected, round + 1))) {
+      if (parts == 1 || (begun == round && begun.compare_exchange_strong(expected, round + 1))) {
         body(part);
         if (parts > 1) progress[part].finished.store(round + 1, std::memory_order_release);
       }
@@ -230,7 +249,6 @@ struct Team {
 // ---- The layer ----
 enum Cell : Int { kLstm, kGru, kTanh, kRelu };
 struct Settings { Int cell, reverse, threads, batch, time, inputs, size; };  // as fused.py sends them
-Int knob(const char* name, Int otherwise) { const char* v = getenv(name); return v ? atol(v) : otherwise; }
 
 struct Plan : Settings {
   bool backward, packs;
@@ -246,16 +264,16 @@ struct Plan : Settings {
     threads = max(1, min(threads, Int(double(models) * batch * time * (weights + 2048) / 2e6)));
     packs = backward || batch * time > 8 || gates * size % kLanes;
     // Parts meet after every step, so they pay only where groups would have too few rows to hide reading the weights.
-    const Int each = ceil_div(threads, models), enough_rows = recurrent > 200'000 ? 48 : 4;
+    // That takes few rows while the weights fit in the L2 cache, and ever more once they do not.
+    const Int each = ceil_div(threads, models), enough_rows = recurrent > 150'000 ? recurrent / 4096 : 2;
     groups = max(1, min(each, batch / enough_rows));
     parts = packs ? max(1, min(min(each / groups, size / 32), recurrent * ceil_div(batch, groups) / 30'000)) : 1;
-    if (threads > 1) parts = knob("PARTS", parts);
     units = min(size, round_up(ceil_div(size, parts), kLanes / 2));
     parts = ceil_div(size, units);
     groups = max(1, min(each / parts, batch));
     const Int rows = ceil_div(batch, groups);
-    tile = min(rows, round_up(ceil_div(rows, ceil_div(rows, knob("TILE", 48))), kRows));
-    chunk = min(time, max(1, (backward ? knob("BCH", 192) : knob("FCH", 96)) / tile));
+    tile = min(rows, round_up(ceil_div(rows, ceil_div(rows, 48)), kRows));
+    chunk = min(time, max(1, 192 / tile));
     // An odd number of cache lines, so that the rows of a matrix do not compete for the same cache sets.
     auto stride = [](Int width) { return round_up(width, kLine) | kLine; };
     x_stride = stride(inputs), h_stride = stride(size), z_stride = stride(gates * units);
@@ -270,9 +288,13 @@ struct Part {
 
   Part(const Plan& p, float* scratch, Int index) : first(index * p.units), units(min(p.units, p.size - first)) {
     columns = p.gates * units;
-    auto take = [&](Int n) { return (float*)(uintptr_t(scratch) + 4 * ((floats += round_up(n, kLine)) - round_up(n, kLine))); };
+    auto take = [&](Int n) {  // without scratch, this only counts
+      float* start = scratch ? scratch + floats : nullptr;
+      return floats += round_up(n, kLine), start;
+    };
     auto packed = [&](Int depth) {
-      return p.backward ? round_up(depth, kPanel) * p.gates * p.units : p.packs * depth * round_up(p.gates * p.units, kPanel);
+      const Int widest = p.gates * p.units;
+      return p.backward ? round_up(depth, kPanel) * widest : p.packs * depth * round_up(widest, kPanel);
     };
     const Int rows = p.tile * p.chunk, state_rows = p.backward ? rows : p.tile;
     w = take(packed(p.inputs)), u = take(packed(p.size)), c = take(p.tile * p.h_stride);
@@ -320,6 +342,16 @@ struct Job : Plan, Arrays {
     for (Int r = 0; r < rows; ++r) copy(to + r * h_stride, state_before(r, t), size, at(keep, (row0 + r) * size));
   }
 
+  // What the gates of step t touch in memory: the saved planes and one array shaped like y.
+  void want(Wanted& wanted, const Part& p, Int t, const float* outputs) const {
+    for (Int r = 0; r < rows; ++r) {
+      wanted.add(at(outputs, place(r, t) * size + p.first), p.units);
+      if (parts == 1) wanted.add(at(saved, place(r, t) * planes * size), planes * size);
+      else for (Int i = 0; i < planes; ++i)
+        wanted.add(at(saved, (place(r, t) * planes + i) * size + p.first), p.units);
+    }
+  }
+
   // Copies a part's columns of w or u into panels, transposed for the backward pass.
   void pack(const Part& p, const float* from, Int depth, float* to) const {
     const Int block = backward ? kPanel : 8;
@@ -343,12 +375,12 @@ struct Job : Plan, Arrays {
     const Int n = p.units, size = this->size;
     float *out = y + place(r, t) * size + p.first, *c = p.c + r * h_stride;
     if (t >= length(r)) return copy(out, nullptr, n);
-    float* keep_for_later = at(saved, place(r, t) * planes * size + p.first);
+    float* kept = at(saved, place(r, t) * planes * size + p.first);
     const float *zh = p.zh + r * z_stride, *bias = b + p.first;
-    auto from_x = [=](Int gate, Int j, int m) ALWAYS { return load(zx + gate * n + j) + load(bias + gate * size + j, m); };
-    auto total = [=](Int gate, Int j, int m) ALWAYS { return from_x(gate, j, m) + load(zh + gate * n + j); };
+    auto from_x = [=](Int g, Int j, int m) ALWAYS { return load(zx + g * n + j) + load(bias + g * size + j, m); };
+    auto total = [=](Int g, Int j, int m) ALWAYS { return from_x(g, j, m) + load(zh + g * n + j); };
     auto save = [=](Int j, int m, auto... values) ALWAYS {
-      if (float* to = at(keep_for_later, j)) ((store(to, values, m), to += size), ...);
+      if (float* to = at(kept, j)) ((store(to, values, m), to += size), ...);
     };
     if (cell == kLstm) {
       if (resets_at(r, t)) copy(c, nullptr, n);
@@ -384,15 +416,18 @@ struct Job : Plan, Arrays {
     if (cell == kLstm) {
       each_vector(n, [=](Int j, int m) ALWAYS {
         Vec i = plane(0, j, m), f = plane(1, j, m), g = plane(2, j, m), o = plane(3, j, m), old = plane(4, j, m);
-        Vec d = incoming(j, m), squashed = tanh(f * old + i * g), d_c = load(dc + j) + d * o * (1.f - squashed * squashed);
-        put(dzx + j, m, d_c * g * i * (1.f - i), d_c * old * f * (1.f - f), d_c * i * (1.f - g * g), d * squashed * o * (1.f - o));
+        Vec d = incoming(j, m), squashed = tanh(f * old + i * g);
+        Vec d_c = load(dc + j) + d * o * (1.f - squashed * squashed);
+        put(dzx + j, m, d_c * g * i * (1.f - i), d_c * old * f * (1.f - f), d_c * i * (1.f - g * g),
+            d * squashed * o * (1.f - o));
         store(dc + j, d_c * f), store(dh + j, Vec{});
       });
     } else if (cell == kGru) {
       const float* before = at(state_before(r, t), p.first);
       each_vector(n, [=](Int j, int m) ALWAYS {
         Vec reset = plane(0, j, m), update = plane(1, j, m), candidate = plane(2, j, m), d = incoming(j, m);
-        Vec d_n = d * (1.f - update) * (1.f - candidate * candidate), d_r = d_n * plane(3, j, m) * reset * (1.f - reset);
+        Vec d_n = d * (1.f - update) * (1.f - candidate * candidate);
+        Vec d_r = d_n * plane(3, j, m) * reset * (1.f - reset);
         Vec d_z = d * ((before ? load(before + j, m) : Vec{}) - candidate) * update * (1.f - update);
         put(dzx + j, m, d_r, d_z, d_n), put(dzh + j, m, d_r, d_z, d_n * reset), store(dh + j, d * update);
       });
@@ -407,7 +442,8 @@ struct Job : Plan, Arrays {
   void forward_tile() {
     for (Int step = 0; step <= span; ++step) team.together([&](Int index) {
       const Part& p = part[index];
-      for (Int r = 0; step == 0 && c0 && r < rows; ++r) copy(p.c + r * h_stride, c0 + (row0 + r) * size + p.first, p.units);
+      for (Int r = 0; step == 0 && c0 && r < rows; ++r)
+        copy(p.c + r * h_stride, c0 + (row0 + r) * size + p.first, p.units);
       for (Int r = 0; step == span && r < rows; ++r) {
         const Int offset = (row0 + r) * size + p.first;
         copy(h_last + offset, output_or_start(r, reverse ? 0 : length(r) - 1) + p.first, p.units);
@@ -421,7 +457,12 @@ struct Job : Plan, Arrays {
         multiply({p.x, x_stride, 1}, weights(p, w, p.w, inputs), steps * rows, inputs, p.columns, p.zx, z_stride);
       }
       gather_states(p.h, t);
-      multiply({p.h, h_stride, 1}, weights(p, u, p.u, size), rows, size, p.columns, p.zh, z_stride);
+      Wanted wanted;
+      want(wanted, p, t, y);
+      for (Int r = 0; step + chunk < span && r < rows; ++r)
+        wanted.add(x + place(r, time_of(step + chunk)) * inputs, inputs);
+      multiply({p.h, h_stride, 1}, weights(p, u, p.u, size), rows, size, p.columns, p.zh, z_stride,
+               false, wanted, step);
       for (Int r = 0; r < rows; ++r) forward_gates(p, r, t, p.zx + (slot * rows + r) * z_stride);
     });
   }
@@ -437,7 +478,8 @@ struct Job : Plan, Arrays {
       const Int offset = (row0 + r) * size + p.first;
       if (step == span) copy(dh, at(h_last, offset), p.units), copy(dc, at(c_last, offset), p.units);
       else if (resets_at(r, time_of(step))) copy(dh, nullptr, p.units), copy(dc, nullptr, p.units);
-      else for (Int i = 0; i < parts; ++i) add(dh, dh_share(part[i], step) + r * h_stride + p.first, p.units, at(keep, offset));
+      else for (Int i = 0; i < parts; ++i)
+        add(dh, dh_share(part[i], step) + r * h_stride + p.first, p.units, at(keep, offset));
     }
   }
 
@@ -448,16 +490,27 @@ struct Job : Plan, Arrays {
         const Part& p = part[index];
         const Int t = time_of(step), slot = (step - start) * rows;
         collect(p, step + 1);
-        for (Int r = 0; r < rows; ++r) backward_gates(p, r, t, p.zx + (slot + r) * z_stride, p.zh + (slot + r) * z_stride);
-        multiply({p.zh + slot * z_stride, z_stride, 1}, weights(p, u, p.u, p.columns), rows, p.columns, size, dh_share(p, step), h_stride);
+        for (Int r = 0; r < rows; ++r)
+          backward_gates(p, r, t, p.zx + (slot + r) * z_stride, p.zh + (slot + r) * z_stride);
+        Wanted wanted;
+        if (step) want(wanted, p, time_of(step - 1), dy);
+        for (Int r = 0; r < rows; ++r) {
+          wanted.add(x + place(r, t) * inputs, inputs);
+          if (step) wanted.add(state_before(r, time_of(step - 1)), size);
+        }
+        multiply({p.zh + slot * z_stride, z_stride, 1}, weights(p, u, p.u, p.columns), rows, p.columns, size,
+                 dh_share(p, step), h_stride, false, wanted, step);
       });
       team.together([&](Int index) {
         const Part& p = part[index];
-        for (Int i = 0; i < end - start; ++i)
-          gather_inputs(p.x + i * rows * x_stride, time_of(start + i)), gather_states(p.h + i * rows * h_stride, time_of(start + i));
-        const float one = 1;
+        for (Int i = 0; i < end - start; ++i) {
+          gather_inputs(p.x + i * rows * x_stride, time_of(start + i));
+          gather_states(p.h + i * rows * h_stride, time_of(start + i));
+        }
+        const float one = 1;  // a bias is the weight of an input that is always one
         auto sum = [&](Left left, const float* dz, Int first_row, Int height) {
-          multiply(left, {dz, z_stride, kPanel}, height, depth, p.columns, p.sums + first_row * z_stride, z_stride, true);
+          float* to = p.sums + first_row * z_stride;
+          multiply(left, {dz, z_stride, kPanel}, height, depth, p.columns, to, z_stride, true);
         };
         sum({p.h, 1, h_stride}, p.zh, inputs, size);
         if (db_n) sum({&one, 0, 0}, p.zh, inputs + size + 1, 1);
@@ -465,9 +518,10 @@ struct Job : Plan, Arrays {
         if (dx) multiply({p.zx, z_stride, 1}, weights(p, w, p.w, p.columns), depth, p.columns, inputs, p.dx, x_stride);
       });
       if (dx) team.together([&](Int index) {
-        for (Int k = depth * index / parts; k < depth * (index + 1) / parts; ++k)
-          for (Int i = 0; i < parts; ++i)
-            (i ? add : copy)(dx + place(k % rows, time_of(start + k / rows)) * inputs, part[i].dx + k * x_stride, inputs, nullptr);
+        for (Int k = depth * index / parts; k < depth * (index + 1) / parts; ++k) {
+          float* to = dx + place(k % rows, time_of(start + k / rows)) * inputs;
+          for (Int i = 0; i < parts; ++i) (i ? add : copy)(to, part[i].dx + k * x_stride, inputs, nullptr);
+        }
       });
     }
     team.together([&](Int index) {
@@ -483,14 +537,17 @@ struct Job : Plan, Arrays {
 
   // Writes one of `shares` slices of the weight gradients, summed over the groups, whose parts follow this job's.
   void write_gradients(Int share, Int shares) const {
-    const Int height = inputs + size + 1 + (db_n != nullptr), width = gates * size;
-    for (Int k = height * share / shares; k < height * (share + 1) / shares; ++k)
+    const Int bias = inputs + size, height = bias + 1 + (db_n != nullptr), width = gates * size;
+    for (Int k = height * share / shares; k < height * (share + 1) / shares; ++k) {
+      float* row = k < inputs ? dw + k * width : k < bias ? du + (k - inputs) * width : k == bias ? db : db_n;
+      const Int skipped = k > bias ? 2 : 0;  // b_n belongs to the third gate alone
       for (Int i = 0; i < groups * parts; ++i)
-        for (Int gate = k > inputs + size ? 2 : 0; gate < gates; ++gate) {
-          float* to = k > inputs + size ? db_n : gate * size + (k < inputs ? dw + k * width : k < inputs + size ? du + (k - inputs) * width : db);
+        for (Int gate = skipped; gate < gates; ++gate) {
           const Part& p = part[i];
-          (i < parts ? copy : add)(to + p.first, p.sums + k * z_stride + gate * p.units, p.units, nullptr);
+          const float* from = p.sums + k * z_stride + gate * p.units;
+          (i < parts ? copy : add)(row + (gate - skipped) * size + p.first, from, p.units, nullptr);
         }
+    }
   }
 
   void run(Int group) {
@@ -512,7 +569,8 @@ struct Job : Plan, Arrays {
 
 // ---- The handler ----
 const XLA_FFI_Buffer& buffer(const XLA_FFI_CallFrame* frame, Int index) {
-  return *(XLA_FFI_Buffer*)(index < frame->args.size ? frame->args.args[index] : frame->rets.rets[index - frame->args.size]);
+  const Int operands = frame->args.size;
+  return *(XLA_FFI_Buffer*)(index < operands ? frame->args.args[index] : frame->rets.rets[index - operands]);
 }
 
 // vmap puts `mapped` axes in front of every array, of length 1 where the models share it.
@@ -583,7 +641,8 @@ bool execute(const XLA_FFI_CallFrame* frame) {
 
   auto job = [&](Int task, Int slot) {
     const Int own = task % plan.parts;
-    return Job{plan, arrays_of(frame, mapped, task / per_model), {progress + slot - own, plan.parts, own}, parts + slot - own};
+    const Team team{progress + slot - own, plan.parts, own};
+    return Job{plan, arrays_of(frame, mapped, task / per_model), team, parts + slot - own};
   };
   parallel_for(frame, tasks, plan.threads, [&](Int task, Int worker) {
     job(task, per_model == 1 ? worker : task).run(task % per_model / plan.parts);
@@ -605,6 +664,6 @@ extern "C" XLA_FFI_Error* rnnjax_layer(XLA_FFI_CallFrame* frame) {
   }
   if (execute(frame)) return nullptr;
   XLA_FFI_Error_Create_Args error{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
-                                  "out of memory for the fused kernel's scratch", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
+                                  "out of memory in the fused kernel", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
   return frame->api->XLA_FFI_Error_Create(&error);
 }

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from rnnjax._src.ops import native
 from rnnjax._src.ops.equations import GRU, LSTM, Carry, Elman, Equations
-from rnnjax._src.ops.kernel import Masks, Pass, Problem, StackCarry, StackWeights, layer_by_layer
+from rnnjax._src.ops.kernel import LayerResult, Masks, Pass, Problem, StackCarry, StackWeights, layer_by_layer
 from rnnjax._src.ops.sequence import Seq
 
 # Each cell's number in fused.cc, and how many vectors of its size it saves for each step.
@@ -166,7 +166,8 @@ class Fused:
     ) -> tuple[Array, StackCarry]:
         native.unavailable()  # registers the handler, for a caller that did not ask `unsupported` first
         threads = self.threads or _usable_cores()
-        return layer_by_layer(
-            lambda passes: [_run_pass(_Settings(problem.cell, bool(back), threads), job) for back, job in enumerate(passes)],
-            weights, seq, carry, masks,
-        )  # fmt: skip
+
+        def run_layer(passes: list[Pass]) -> LayerResult:
+            return [_run_pass(_Settings(problem.cell, bool(back), threads), job) for back, job in enumerate(passes)]
+
+        return layer_by_layer(run_layer, weights, seq, carry, masks)
