@@ -186,7 +186,7 @@ struct FlushDenormals {
   ~FlushDenormals() { _mm_setcsr(before); }
 #elif defined(__aarch64__)
   uint64_t before;
-  FlushDenormals() { asm volatile("mrs %0, fpcr" : "=r"(before)), set(before | 1 << 24); }
+  FlushDenormals() { asm volatile("mrs %0, fpcr" : "=r"(before)); set(before | 1 << 24); }
   ~FlushDenormals() { set(before); }
   static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
 #endif
