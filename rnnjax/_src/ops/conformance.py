@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from rnnjax._src.ops.dispatch import choose_kernel, run_stack
@@ -91,7 +91,7 @@ def draw_sample(problem: Problem, seed: int = 0) -> Sample:
     if problem.lengths:
         lengths = np.linspace(time, 0, batch).round().astype(np.int32)
         x[np.arange(time) >= lengths[:, None]] = np.nan
-    between = tuple(mask(batch, time, outputs) for _ in range(problem.layers - 1))
+    between: Any = tuple(mask(batch, time, outputs) for _ in range(problem.layers - 1))
     return Sample(
         Primals(each_pass(weights), x, each_pass(carry)),
         lengths,
@@ -119,8 +119,7 @@ def _run_on_device(kernel: str, problem: Problem, device: Device, options: Optio
     if problem.vmapped:
         members = [draw_sample(problem, seed) for seed in range(_VMAP_MEMBERS)]
         function, sample = jax.vmap(function), jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-    whole: Any = SingleDeviceSharding(device)
-    by_row = whole
+    whole = by_row = device
     if problem.sharded:
         devices = jax.local_devices(backend=device.platform)
         mesh = Mesh(np.array(devices[: np.gcd(len(devices), problem.batch)]), ("rows",))
@@ -145,7 +144,8 @@ def _reference(problem: Problem, seed: int) -> tuple[Any, list[list[tuple[np.nda
     leaves, structure = jax.tree.flatten(jax.tree.map(lambda a: a.astype(np.complex128), sample.primals))
 
     def run(leaves: list[np.ndarray]) -> Any:
-        return reference_stack(problem.cell, *structure.unflatten(leaves), sample.lengths, sample.resets, *sample.masks)
+        weights, x, carry = jax.tree.unflatten(structure, leaves)
+        return reference_stack(problem.cell, weights, x, carry, sample.lengths, sample.resets, *sample.masks)
 
     def probe(index: int) -> tuple[np.ndarray, float]:
         direction = rng.standard_normal(leaves[index].shape)

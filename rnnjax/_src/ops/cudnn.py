@@ -60,8 +60,8 @@ class Cudnn:
         if masks.between is None:
             return _run_layers(weights, seq, carry)
         # cuDNN's own dropout has a fixed seed, so masks go between calls of one layer each.
-        x, final = seq.values, ()
-        for index, mask in enumerate((1, *masks.between)):
+        x, final = _run_layers(weights[:1], seq, carry[:1])
+        for index, mask in enumerate(masks.between, 1):
             x, last = _run_layers(weights[index : index + 1], seq.with_values(x * mask), carry[index : index + 1])
             final += last
         return x, final

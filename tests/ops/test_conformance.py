@@ -1,0 +1,68 @@
+import dataclasses
+
+import jax
+import pytest
+
+from rnnjax._src.ops.conformance import CASES, agrees, check, disagreement
+from rnnjax._src.ops.dispatch import KERNELS
+from rnnjax._src.ops.equations import GRU, Elman
+from rnnjax._src.ops.kernel import Problem
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+SMALL = Problem(Elman(), 4, 3, 2, 3, lengths=True, resets=True)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_matches_autodiff_and_the_float64_reference(case, kernel):
+    problem = dataclasses.replace(CASES[case], platform=jax.default_backend())
+    if reason := KERNELS[kernel].unsupported(problem):
+        pytest.skip(reason)
+    assert disagreement(kernel, problem) is None
+
+
+@pytest.mark.parametrize("case", ["lstm-plain", "gru-bfloat16"])
+def test_float64_is_kept_throughout(case):
+    assert check("scan", dataclasses.replace(CASES[case], dtype="float64")) < 1e-12
+
+
+class Faulty:
+    def __init__(self, spoil):
+        self.spoil = spoil
+
+    def unsupported(self, problem):
+        return None
+
+    def run(self, problem, weights, seq, carry, masks):
+        return KERNELS["scan"].run(problem, *self.spoil(weights, seq, carry), masks)
+
+
+def with_gradient_scaled(tree, factor):
+    return jax.tree.map(lambda a: factor * a + jax.lax.stop_gradient((1 - factor) * a), tree)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda w, seq, carry: (w, seq._replace(resets=None), carry), "differs"),
+        (lambda w, seq, carry: (with_gradient_scaled(w, 1.001), seq, carry), "gradients/weights"),
+        (lambda w, seq, carry: (w, seq, with_gradient_scaled(carry, 0)), "gradients/carry"),
+        (lambda w, seq, carry: (w, seq.with_values(seq.values / seq.values * seq.values), carry), "inf"),
+    ],
+    ids=["ignores resets", "weight gradient off by a thousandth", "no carry gradient", "NaN from padding"],
+)
+def test_a_wrong_kernel_is_caught(monkeypatch, spoil, named):
+    monkeypatch.setitem(KERNELS, "faulty", Faulty(spoil))
+    assert named in disagreement("faulty", SMALL)
+
+
+def test_quick_check_passes_a_right_kernel_at_any_size():
+    assert agrees("wavefront", Problem(GRU(), 8192, 4096, 300, 1024, layers=6), jax.devices()[0]) is None
+
+
+def test_quick_check_reports_a_wrong_or_crashing_kernel(monkeypatch):
+    monkeypatch.setitem(KERNELS, "wrong", Faulty(lambda w, seq, carry: (with_gradient_scaled(w, 2), seq, carry)))
+    monkeypatch.setitem(KERNELS, "crashing", Faulty(lambda *args: 1 / 0))
+    assert "gradients/weights" in agrees("wrong", SMALL, jax.devices()[0])
+    assert "ZeroDivisionError" in agrees("crashing", SMALL, jax.devices()[0])

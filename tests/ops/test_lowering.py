@@ -1,0 +1,71 @@
+"""What a GPU would be given, read from the StableHLO that JAX lowers for CUDA."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from rnnjax._src.ops.conformance import draw_sample, values_and_gradients
+from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
+from rnnjax._src.ops.equations import GRU, LSTM, Elman
+from rnnjax._src.ops.kernel import Problem
+
+TIME, LAYERS = 16, 3
+
+
+def lower(kernel, cell, directions, dtype="float32"):
+    features = dict.fromkeys(["lengths", "resets", "dropout", "recurrent_dropout"], True)
+    problem = Problem(cell, 2, TIME, 3, 5, LAYERS, directions, dtype, "gpu", **features)
+    traced = jax.jit(functools.partial(values_and_gradients, kernel, problem)).trace(draw_sample(problem))
+    return traced.lower(lowering_platforms=("cuda",))
+
+
+def loops(lowered):
+    """The trips of each while loop, and the matmuls in one trip."""
+    module = lowered.compiler_ir()
+    functions = {each.attributes["sym_name"].value: each for each in module.body.operations}
+
+    def walk(op):
+        yield op.operation
+        if op.operation.name == "func.call":
+            yield from walk(functions[op.attributes["callee"].value])
+        for inner in (inner for region in op.regions for block in region.blocks for inner in block.operations):
+            yield from walk(inner)
+
+    def trips(loop):
+        bound = next(op for op in walk(loop) if op.name == "stablehlo.compare").operands[1].owner
+        return int(re.search(r"dense<(\d+)>", str(bound))[1])
+
+    found = [op for op in walk(functions["main"]) if op.name == "stablehlo.while"]
+    return [(trips(loop), sum(op.name == "stablehlo.dot_general" for op in walk(loop))) for loop in found]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cell", "directions", "forward"),
+    [
+        *[("scan", cell, 2, [(TIME, 1)] * 2 * LAYERS) for cell in (LSTM(), GRU(), Elman())],
+        ("unrolled", LSTM(), 1, [(TIME // 8, 8)] * LAYERS),
+        *[("paired", cell, 2, [(TIME, 1)] * LAYERS) for cell in (LSTM(), GRU())],
+        *[("wavefront", cell, 1, [(TIME + LAYERS - 1, 1)]) for cell in (LSTM(), GRU())],
+    ],
+)
+def test_each_step_has_one_matmul_forwards_and_one_backwards(kernel, cell, directions, forward):
+    assert loops(lower(kernel, cell, directions)) == forward + forward
+
+
+def test_autodiff_computes_weight_gradients_inside_its_backward_loop():
+    assert loops(lower("autodiff", LSTM(), 1)) == [(TIME, 1)] * LAYERS + [(TIME, 2)] * LAYERS
+
+
+@pytest.mark.parametrize(("kernel", "directions"), [("scan", 1), ("paired", 2), ("wavefront", 1)])
+def test_bfloat16_is_for_matmul_operands_only(kernel, directions):
+    lowered = lower(kernel, GRU(), directions, "bfloat16")
+    matmuls = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert matmuls and all(re.search(r"bf16>, \S+bf16>\) -> \S+f32>", line) for line in matmuls)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(lowered.out_info)} == {"float32"}
+
+
+def test_xla_knows_the_cuda_graph_options():
+    assert jax.jit(lambda x: x + 1, compiler_options=CUDA_GRAPH_OPTIONS)(np.float32(1)) == 2
