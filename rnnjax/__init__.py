@@ -1,0 +1,48 @@
+"""Fast training of recurrent networks in JAX. These names are the public interface; `rnnjax._src` is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rnnjax._src.spec.errors import ConfigError, DataError, RnnjaxError, RunError, TrainingError
+
+if TYPE_CHECKING:
+    from rnnjax._src.nn.cells import Cell
+    from rnnjax._src.nn.rnn import RNN
+    from rnnjax._src.run.config import Config
+    from rnnjax._src.run.run import Run, load
+    from rnnjax._src.run.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "RNN",
+    "Cell",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "RnnjaxError",
+    "Run",
+    "RunError",
+    "TrainingError",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that `rnnjax --help` does not wait for JAX, nor `RNN` for the trainer.
+_HOMES = {
+    "Cell": "nn.cells",
+    "RNN": "nn.rnn",
+    "Config": "run.config",
+    "Run": "run.run",
+    "load": "run.run",
+    "train": "run.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rnnjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rnnjax._src.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -64,7 +64,7 @@ def test_source_flags_jaxlib_and_cpu_each_get_a_library_of_their_own(cache, monk
         lambda: native.SOURCE.write_text('extern "C" int answer() { return 43; }'),
         lambda: monkeypatch.setenv("CXX", f"{native.compile_command()[0]} -O1"),
         lambda: monkeypatch.setattr(native.jaxlib.version, "__version__", "0.0"),
-        lambda: monkeypatch.setattr(native, "_cpu_identity", lambda: "another"),
+        lambda: monkeypatch.setattr(native, "cpu_identity", lambda: "another"),
     ]
     for count, change in enumerate(changes, 1):
         change()

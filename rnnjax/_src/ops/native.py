@@ -84,10 +84,10 @@ def _cache_key(command: Sequence[str]) -> str:
     """Names everything that shapes the library, without starting a process. Where the files lie does not count."""
     compiler = os.stat(command[0])
     facts = (command[:-2], compiler.st_size, compiler.st_mtime_ns, jaxlib.version.__version__, platform.libc_ver())
-    return _digest(SOURCE.read_bytes() + repr((facts, _cpu_identity())).encode())
+    return _digest(SOURCE.read_bytes() + repr((facts, cpu_identity())).encode())
 
 
-def _cpu_identity() -> str:
+def cpu_identity() -> str:
     """Machines that share a home folder must not share a library unless their CPUs are alike."""
     fields = []
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:

@@ -1,21 +1,29 @@
 """Things the user should hear about: fallbacks, guesses and dropped rows. They go to the `rnnjax` logger."""
 
+import contextlib
 import functools
 import logging
+import re
 import sys
 
 
-class _StderrUnlessConfigured(logging.Handler):
-    """Prints to the current stderr, which a progress bar may have replaced, unless the program set up logging."""
+class _CurrentStderr(logging.Handler):
+    """Looks stderr up each time, since a progress bar or a notebook may have replaced it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not any(type(handler) is logging.StreamHandler for handler in logging.getLogger().handlers):
-            print(record.getMessage(), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # a closed pipe or a full log file must not end a run
+            print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("rnnjax")
-logger.setLevel(logging.INFO)
-logger.addHandler(_StderrUnlessConfigured())
+logger.setLevel(logger.level or logging.INFO)
+logger.addHandler(_CurrentStderr())
+logger.propagate = False  # absl gives the root logger a handler, which would print every line again
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a file cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def say(message: str) -> None:

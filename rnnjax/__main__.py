@@ -1,0 +1,5 @@
+import sys
+
+from rnnjax._src.cli.main import main
+
+sys.exit(main())

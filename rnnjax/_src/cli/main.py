@@ -1,0 +1,70 @@
+"""The command line. It imports JAX only once the arguments are known to be good."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+
+from rnnjax._src.spec.errors import RnnjaxError, TrainingError, suggest
+from rnnjax._src.spec.notes import printable
+
+FAILED, BAD_CALL, INTERRUPTED = 1, 2, 130
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser("rnnjax", description="Fast training of recurrent networks.", allow_abbrev=False)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    subparsers = parser.add_subparsers(metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print one JSON object on stdout, and nothing else")
+        return added
+
+    train = command("train", "train a model from a config")
+    train.add_argument("config", metavar="CONFIG", help="a YAML file, or the built-in 'quickstart'")
+    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="like model.encoder.size=64")
+    train.add_argument("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
+    train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    evaluate = command("eval", "score a run on its own held-out data, or on a new file")
+    evaluate.add_argument("run", metavar="DIR")
+    evaluate.add_argument("--data", metavar="FILE", help="score every example in this file")
+    predict = command("predict", "predict for a new file")
+    predict.add_argument("run", metavar="DIR")
+    predict.add_argument("file", metavar="FILE")
+    predict.add_argument("-o", "--output", metavar="OUT", help=".csv, .parquet, .npy or .npz (default: CSV on stdout)")
+    predict.add_argument("--probabilities", action="store_true", help="a column per class in place of the label")
+    return parser, dict(subparsers.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parsers()
+    if words[:1] == ["--json"]:
+        words = [*words[1:], "--json"]
+    if not words or words[0] not in commands:
+        if words and not words[0].startswith("-"):
+            parser.error(f"unknown command {words[0]!r}. {suggest(words[0], commands)}")
+        if not parser.parse_args(words).version:
+            parser.error(f"name a command: {', '.join(commands)}")
+        from rnnjax import __version__
+
+        print(f"rnnjax {__version__}")
+        return 0
+    arguments = commands[words[0]].parse_intermixed_args(words[1:])  # overrides may follow --out
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the result
+            from rnnjax._src.cli.commands import COMMANDS
+
+            result, text = COMMANDS[words[0]](arguments)
+        print(json.dumps(result) if arguments.json else text, flush=True)
+    except RnnjaxError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return FAILED if isinstance(error, TrainingError) else BAD_CALL
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+    return 0

@@ -1,0 +1,54 @@
+"""The grain pipeline. One element feeds a whole dispatch: an element per example would be 100 times slower."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import grain
+import numpy as np
+from jaxtyping import Int
+
+from rnnjax._src.data.examples import PADDING, Examples
+from rnnjax._src.data.order import batch_indices
+
+T = TypeVar("T")
+
+
+class Load(NamedTuple):
+    """The input of one dispatch. Rows of `starts` past `updates` are padding, so every load has one shape."""
+
+    updates: int
+    starts: Int[np.ndarray, "capacity slots"]
+    arrays: dict[str, np.ndarray] | None  # None when `starts` points into arrays that are already on the device
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    examples: Examples
+    batch: int
+    slots: int  # the batch, padded to divide into shards and micro-batches
+    capacity: int = 1  # updates per load
+    shards: int = 1
+    streamed: bool = False
+    seed: int | None = None
+
+    def load(self, first: int, stop: int) -> Load:
+        index = batch_indices(np.arange(first, stop), len(self.examples), self.batch, self.seed)
+        starts = np.full((self.capacity, self.slots), PADDING)
+        starts[: len(index), : self.batch] = np.where(index == PADDING, PADDING, self.examples.starts[index])
+        arrays = None
+        if self.streamed:
+            arrays, starts = self.examples.excerpt(starts, self.shards)
+        return Load(len(index), starts.astype(np.int32), arrays)
+
+    @contextlib.contextmanager
+    def loads(self, borders: Sequence[int] | np.ndarray, place: Callable[[Load], T]) -> Iterator[Iterator[T]]:
+        """A load from each border to the next, gathered and placed on the devices a little ahead of its use."""
+        dataset = grain.MapDataset.range(len(borders) - 1).map(
+            lambda at: place(self.load(borders[at], borders[at + 1]))
+        )
+        # grain's default would hold 500 loads in memory.
+        ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+        with contextlib.closing(iter(dataset.to_iter_dataset(ahead))) as iterator:
+            yield iterator

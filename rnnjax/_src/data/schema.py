@@ -1,0 +1,85 @@
+"""What training learnt about the data. Stored with the run, it is all that is needed to encode new data."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from rnnjax._src.spec.base import Spec
+
+
+class Goal(Spec):
+    """What the task and the model ask of the data."""
+
+    kind: Literal["forecast", "regression", "classification"]
+    horizon: int | None = None
+    per_step: bool = False
+    warmup: int = 0
+    tokens: bool = False  # the model starts with an embedding
+    vocab: int | None = None
+
+
+class Scaler(Spec):
+    """Z-scores per column."""
+
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def identity(cls, columns: int) -> "Scaler":
+        return cls(mean=[0.0] * columns, std=[1.0] * columns)
+
+    @classmethod
+    def fit(cls, chunks: Iterable[Float[np.ndarray, "rows columns"]], columns: int) -> "Scaler":
+        """Merges the chunks' moments (Chan et al., 1979) in float64, ignoring values that are not finite."""
+        count, mean, squares = np.zeros((3, columns))
+        for chunk in chunks:
+            seen = np.isfinite(chunk)
+            added = seen.sum(0)
+            chunk = np.where(seen, chunk, 0).astype(np.float64)
+            chunk_mean = chunk.sum(0) / np.maximum(added, 1)
+            shift, share = chunk_mean - mean, added / np.maximum(count + added, 1)
+            squares += np.square((chunk - chunk_mean) * seen).sum(0) + shift**2 * count * share
+            mean += shift * share
+            count += added
+        std = np.sqrt(squares / np.maximum(count, 1))
+        # Rounding gives a constant column a tiny deviation, which must not be blown up to 1.
+        return cls(mean=mean.tolist(), std=np.where(std > 1e-11 * np.abs(mean), std, 1.0).tolist())
+
+    def pick(self, columns: Iterable[int]) -> "Scaler":
+        columns = list(columns)
+        return Scaler(mean=[self.mean[at] for at in columns], std=[self.std[at] for at in columns])
+
+    def scale(self, values: Float[np.ndarray, "... columns"]) -> Float[np.ndarray, "... columns"]:
+        return ((values - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+
+    def unscale(self, values: Float[np.ndarray, "... columns"]) -> Float[np.ndarray, "... columns"]:
+        return values * np.array(self.std) + np.array(self.mean)
+
+
+Label = str | bool | int | float
+
+
+class Schema(Spec):
+    inputs: list[str]  # the numeric ones
+    input_scaler: Scaler
+    categories: dict[str, list[str]] = {}  # noqa: RUF012  (one-hot, after the numeric inputs)
+    vocab: int | None = None  # set when the inputs are token ids
+    targets: list[str]
+    target_scaler: Scaler | None = None
+    target_mean: list[float] | None = None  # on the training split, scaled
+    target_inputs: list[int] | None = None  # in a forecast, where the targets stand among the inputs, if all do
+    target_shape: list[int] | None = None  # of one example's or one step's y, as the user gave it
+    horizon: int | None = None
+    classes: list[Label] | None = None
+    class_counts: list[int] | None = None  # on the training split
+    time: str | None = None
+    time_format: str | None = None
+    frequency: str | None = None
+    season: int | None = None
+
+    @property
+    def width(self) -> int:
+        """Features per step going into the model, or the vocabulary."""
+        return self.vocab or len(self.inputs) + sum(map(len, self.categories.values()))

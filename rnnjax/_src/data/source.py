@@ -1,0 +1,123 @@
+"""What every data type provides, and the config keys they share."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import PlainValidator, model_validator
+
+from rnnjax._src.data.examples import Examples
+from rnnjax._src.data.schema import Goal, Schema
+from rnnjax._src.data.splits import SPLITS, Shares, are_counts
+from rnnjax._src.spec.base import Registry, Seed, Spec, invalid
+from rnnjax._src.spec.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    schema: Schema
+    splits: dict[str, Examples]  # "train", and "val" and "test" where asked for
+    fingerprint: str
+
+
+class Query(NamedTuple):
+    """Examples to predict, and how to hand back their [examples, steps, targets] predictions in the user's terms."""
+
+    examples: Examples
+    as_array: Callable[[np.ndarray], np.ndarray]
+    as_frame: Callable[[np.ndarray], "pd.DataFrame"]
+
+
+def _check_split(given: Any) -> list[float] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list) or not 1 <= len(given) <= 3 or any(type(n) not in (int, float) for n in given):
+        raise invalid(f"expected [train, validation, test] as fractions or counts, but got {given!r}.")
+    if not given[0] > 0 or not all(share >= 0 for share in given):
+        raise invalid(f"the training share must be above 0 and no share below it, but got {given}.")
+    if not are_counts(dict(zip(SPLITS, given, strict=False))) and sum(given) > 1 + 1e-6:
+        raise invalid(f"the fractions {given} add up to more than 1. Lower them, or give whole counts.")
+    return given
+
+
+class DataSpec(Spec):
+    type: str
+    split: Annotated[Any, PlainValidator(_check_split)] = None
+    seed: Seed = 0  # of the split and the order of batches; apart from the model's, so trials can share batches
+    shuffle: bool = True
+    scale: bool = True
+
+    default_task: ClassVar[str] = "regression"
+
+    def prepare(self, goal: Goal, given: Any) -> Dataset:
+        """Reads and splits the data, and fits the schema on the training part. `given` is data passed from Python."""
+        raise NotImplementedError
+
+    def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
+        """Every example in new data, with its targets."""
+        raise NotImplementedError
+
+    def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
+        """What to predict for new data, whose targets need not be there. `names` head the predicted columns."""
+        raise NotImplementedError
+
+
+class FileSpec(DataSpec):
+    """Data that comes from files, or from Python in their place."""
+
+    path: str | None = None
+    val_path: str | None = None
+    test_path: str | None = None
+    split_by: Literal["auto", "time", "series", "class"] = "auto"
+
+    @model_validator(mode="after")
+    def _one_source_per_split(self) -> "FileSpec":
+        for split, share in zip(SPLITS[1:], (self.split or [])[1:], strict=False):
+            if share and getattr(self, f"{split}_path"):
+                raise invalid(f"{split}_path is set, so the {split} share in split must be 0 or left out.", "split")
+        return self
+
+    def sources(self, given: Any) -> dict[str, Any]:
+        """By split. The one under "train" is divided among the splits that have none of their own."""
+        if not (isinstance(given, Mapping) and "train" in given and set(given) <= set(SPLITS)):
+            given = {} if given is None else {"train": given}
+        paths = {"train": self.path, "val": self.val_path, "test": self.test_path}
+        sources = {split: source for split in SPLITS if (source := given.get(split, paths[split])) is not None}
+        if "train" not in sources:
+            raise ConfigError("data.path: no data is named. Set it, or pass data= to rnnjax.train.")
+        return sources
+
+    def shares(self, sources: Mapping[str, Any]) -> Shares:
+        default = [1.0] if "val" in sources else [0.85, 0.15] if "test" in sources else [0.7, 0.1, 0.2]
+        shares = {split: share for split, share in zip(SPLITS, self.split or default, strict=False) if share}
+        for split in set(shares) & set(sources) - {"train"}:
+            raise ConfigError(f"data.split: {split} data is passed separately, so its share must be 0 or left out.")
+        return shares
+
+
+def require_examples(splits: Mapping[str, Examples], remedy: str) -> None:
+    for split, examples in splits.items():
+        if not len(examples):
+            raise DataError(f"data.split: the {split} split has no example with a target. {remedy}")
+
+
+SOURCES = Registry(DataSpec)
+
+
+def existing(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if not path.exists():
+        near = difflib.get_close_matches(path.name, os.listdir(path.parent) if path.parent.is_dir() else [], n=1)
+        hint = f"Did you mean {str(path.with_name(near[0]))!r}? " if near else ""
+        raise DataError(
+            f"{source}: no such file. {hint}Paths are relative to the working directory, {Path.cwd()}; "
+            "scripts/fetch_data.py downloads the data of the shipped configs."
+        )
+    return path

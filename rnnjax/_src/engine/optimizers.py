@@ -1,0 +1,128 @@
+"""Optimizers, built inside the step from traced values, so that one compiled program serves any learning rate."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+from pydantic import Field
+
+from rnnjax._src.nn.model import Params
+from rnnjax._src.spec.base import Natural, Positive, Rate, Registry, Spec
+
+Values = Mapping[str, Any]  # an optimizer's numeric keys, traced, and "steps", the length of the run
+
+
+class OptimizerSpec(Spec):
+    """Defaults and formulas are PyTorch's."""
+
+    type: str
+    lr: Annotated[float, Field(ge=0)] = 1e-3
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    clip_norm: Positive | None = None  # of all gradients together
+    clip_value: Positive | None = None  # of each gradient entry
+    clip_weights: Positive | None = None  # of each parameter entry, after the update
+    schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
+    warmup: Natural = 0  # steps
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] | None = None  # 0, or 0.01 when exponential
+
+    decoupled_decay: ClassVar[bool] = False
+
+    def direction(self, values: Values) -> optax.GradientTransformation:
+        """From gradients to the direction of the update, before the learning rate."""
+        raise NotImplementedError
+
+    def values(self, steps: int) -> dict[str, float]:
+        """A key that is None stays out, and with it its work."""
+        numbers = {key: float(value) for key, value in self if isinstance(value, int | float)}
+        return {"final_lr_fraction": 0.01 if self.schedule == "exponential" else 0.0, **numbers, "steps": float(steps)}
+
+    def learning_rate(self, values: Values, step: Any, xp: Any = jnp) -> Any:
+        """`lr` times a unit curve: a linear warm-up, then the schedule over the remaining steps."""
+        warmup, floor = values["warmup"], values["final_lr_fraction"]
+        done = xp.clip((step - warmup) / xp.maximum(values["steps"] - warmup, 1), 0, 1)
+        curve = {
+            "constant": lambda: 1.0,
+            "cosine": lambda: floor + (1 - floor) * (1 + xp.cos(xp.pi * done)) / 2,
+            "linear": lambda: 1 - (1 - floor) * done,
+            "exponential": lambda: floor**done,
+        }[self.schedule]()
+        return values["lr"] * curve * xp.minimum((step + 1) / xp.maximum(warmup, 1), 1)
+
+    def init(self, params: Params) -> dict[str, Array]:
+        return _flatten(self.direction(self.values(1)).init(params))
+
+    def update(
+        self, values: Values, step: Array, grads: Params, state: dict[str, Array], params: Params
+    ) -> tuple[Params, dict[str, Array]]:
+        direction, decay = self.direction(values), optax.add_decayed_weights(values["weight_decay"])
+        chain = optax.chain(
+            optax.clip(values["clip_value"]) if "clip_value" in values else optax.identity(),
+            optax.clip_by_global_norm(values["clip_norm"]) if "clip_norm" in values else optax.identity(),
+            *((direction, decay) if self.decoupled_decay else (decay, direction)),
+            optax.scale(-self.learning_rate(values, step)),
+        )
+        nested = jax.tree.map_with_path(lambda path, _: state[_name(path)], jax.eval_shape(chain.init, params))
+        updates, nested = chain.update(grads, nested, params)
+        params = optax.apply_updates(params, updates)  # type: ignore[assignment]
+        if "clip_weights" in values:
+            params = jax.tree.map(lambda p: jnp.clip(p, -values["clip_weights"], values["clip_weights"]), params)
+        return params, _flatten(nested)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """Like "mu/encoder/layer0/w". Positions in optax's tuples stay out of it, as they would tie checkpoints to them."""
+    named = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+    return jax.tree_util.keystr(tuple(named), simple=True, separator="/")
+
+
+def _flatten(state: optax.OptState) -> dict[str, Array]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+OPTIMIZERS = Registry(OptimizerSpec, default="adam")
+
+
+@OPTIMIZERS.add("sgd")
+class SGD(OptimizerSpec):
+    momentum: Rate = 0.0
+
+    def direction(self, values: Values) -> optax.GradientTransformation:
+        return optax.trace(values["momentum"]) if self.momentum else optax.identity()
+
+
+@OPTIMIZERS.add("adam")
+class Adam(OptimizerSpec):
+    b1: Rate = 0.9
+    b2: Rate = 0.999
+    eps: Positive = 1e-8
+
+    def direction(self, values: Values) -> optax.GradientTransformation:
+        return optax.scale_by_adam(values["b1"], values["b2"], values["eps"])
+
+
+@OPTIMIZERS.add("adamw")
+class AdamW(Adam):
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+
+    decoupled_decay: ClassVar[bool] = True
+
+
+@OPTIMIZERS.add("adagrad")
+class Adagrad(OptimizerSpec):
+    lr: Annotated[float, Field(ge=0)] = 1e-2
+    eps: Positive = 1e-10
+
+    def direction(self, values: Values) -> optax.GradientTransformation:
+        return optax.scale_by_rss(0.0, values["eps"] ** 2)  # optax adds it under the root
+
+
+@OPTIMIZERS.add("rmsprop")
+class RMSprop(OptimizerSpec):
+    decay: Rate = 0.99
+    eps: Positive = 1e-8
+
+    def direction(self, values: Values) -> optax.GradientTransformation:
+        return optax.scale_by_rms(values["decay"], values["eps"], eps_in_sqrt=False)

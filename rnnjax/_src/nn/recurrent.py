@@ -1,0 +1,117 @@
+"""A stack of recurrent layers, in one direction or both."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+from flax import nnx
+
+from rnnjax._src.nn.cells import CELLS, Cell, equations_of
+from rnnjax._src.nn.layer import LAYERS, Context, Layer, LayerSpec
+from rnnjax._src.ops.dispatch import run_stack
+from rnnjax._src.ops.equations import Gated
+from rnnjax._src.ops.kernel import Masks, Problem, StackCarry
+from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.spec.base import Count, Rate
+from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.notes import note_once
+
+
+class Recurrent(Layer):
+    """Holds its cells as `layer0`, `layer0_reverse`, `layer1` and so on, which are their names in a checkpoint."""
+
+    def __init__(
+        self,
+        name: str,
+        make_cell: Callable[..., Cell],
+        inputs: int,
+        size: int,
+        layers: int,
+        bidirectional: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.name, self.inputs, self.size = name, inputs, size
+        self.depth, self.directions = layers, 1 + bidirectional
+        self.outputs = size * self.directions
+        for index, names in enumerate(self._cell_names()):
+            for each in names:
+                setattr(self, each, make_cell(self.outputs if index else inputs, size, rngs=rngs))
+
+    def _cell_names(self) -> list[tuple[str, ...]]:
+        return [(f"layer{index}", f"layer{index}_reverse")[: self.directions] for index in range(self.depth)]
+
+    def cells(self) -> list[list[Cell]]:
+        """Indexed [layer][direction]."""
+        return [[getattr(self, each) for each in names] for names in self._cell_names()]
+
+    def _masks(self, time: int, ctx: Context) -> Masks:
+        between, recurrent = f"{self.name}.dropout", f"{self.name}.recurrent_dropout"
+        masks = Masks()
+        if ctx.drops(between) and self.depth > 1:
+            drawn = tuple(ctx.mask(between, (time, self.outputs), index) for index in range(self.depth - 1))
+            masks = masks._replace(between=drawn)
+        if ctx.drops(recurrent):
+            keeps = tuple(
+                tuple(ctx.mask(recurrent, (self.size,), 2 * index + back) for back in range(self.directions))
+                for index in range(self.depth)
+            )
+            masks = masks._replace(recurrent=keeps)
+        return masks
+
+    def __call__(self, seq: Seq, carry: StackCarry | None, ctx: Context) -> tuple[Seq, StackCarry]:
+        parts = [[equations_of(cell) for cell in layer] for layer in self.cells()]
+        formula = parts[0][0][0]
+        batch, time = seq.values.shape[:2]
+        masks = self._masks(time, ctx)
+        if masks.recurrent is not None and not isinstance(formula, Gated):
+            raise ConfigError(f"{self.name}: recurrent_dropout needs an lstm, gru or rnn cell. Set it to 0.")
+        problem = Problem(
+            formula,
+            batch,
+            time,
+            self.inputs,
+            self.size,
+            layers=self.depth,
+            directions=self.directions,
+            dtype=ctx.dtype,
+            platform=ctx.platform,
+            lengths=seq.lengths is not None,
+            resets=seq.resets is not None,
+            dropout=masks.between is not None,
+            recurrent_dropout=masks.recurrent is not None,
+            sharded=ctx.sharded,
+        )
+        weights = tuple(tuple(each for _, each in layer) for layer in parts)
+        y, carry = run_stack(ctx.kernel(self.name, problem), problem, weights, seq, carry, masks)
+        return seq.with_values(y), carry
+
+
+@LAYERS.add("lstm", "gru")
+class RecurrentSpec(LayerSpec):
+    size: Count = 64
+    layers: Count = 1
+    bidirectional: bool = False
+    dropout: Rate = 0.0
+    recurrent_dropout: Rate = 0.0
+
+    def cell(self) -> Callable[..., Cell]:
+        return CELLS[self.type]
+
+    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        if self.dropout and self.layers == 1:
+            note_once(
+                f"{self.name}.dropout acts between stacked layers, so it does nothing with layers: 1. "
+                "To drop outputs, add a {type: dropout} layer."
+            )
+        return Recurrent(self.name, self.cell(), inputs, self.size, self.layers, self.bidirectional, rngs)
+
+    def rates(self) -> dict[str, float]:
+        return {"dropout": self.dropout, "recurrent_dropout": self.recurrent_dropout}
+
+
+@LAYERS.add("rnn")
+class ElmanSpec(RecurrentSpec):
+    activation: Literal["tanh", "relu"] = "tanh"
+
+    def cell(self) -> Callable[..., Cell]:
+        return functools.partial(super().cell(), activation=self.activation)

@@ -1,0 +1,101 @@
+"""Layers that map each time step alone."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate, uniform
+from rnnjax._src.ops.equations import matmul
+from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.spec.base import Count, Rate
+
+
+class Dense(Layer):
+    mixes_time: ClassVar[bool] = False
+
+    def __init__(self, inputs: int, size: int, activation: Activation, rngs: nnx.Rngs) -> None:
+        self.outputs, self.activation = size, activation
+        self.w = nnx.Param(uniform(rngs, (inputs, size), inputs))
+        self.b = nnx.Param(jnp.zeros(size, jnp.float32))
+
+    def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
+        y = matmul(seq.values, self.w[...], ctx.dtype) + self.b[...]
+        return seq.with_values(activate(self.activation, y)), None
+
+
+@LAYERS.add("dense")
+class DenseSpec(LayerSpec):
+    size: Count = 64
+    activation: Activation = "linear"
+
+    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        return Dense(inputs, self.size, self.activation, rngs)
+
+
+class Dropout(Layer):
+    """`nnx.Dropout` cannot take a traced rate or a key per example."""
+
+    mixes_time: ClassVar[bool] = False
+
+    def __init__(self, name: str, inputs: int) -> None:
+        self.outputs, self.site = inputs, f"{name}.rate"
+
+    def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
+        if not ctx.drops(self.site):
+            return seq, None
+        return seq.with_values(seq.values * ctx.mask(self.site, seq.values.shape[1:])), None
+
+
+@LAYERS.add("dropout")
+class DropoutSpec(LayerSpec):
+    rate: Rate = 0.1
+
+    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        return Dropout(self.name, inputs)
+
+    def rates(self) -> dict[str, float]:
+        return {"rate": self.rate}
+
+
+class LayerNorm(Layer):
+    """Ba et al. (2016), over the features of each step."""
+
+    mixes_time: ClassVar[bool] = False
+
+    def __init__(self, inputs: int) -> None:
+        self.outputs = inputs
+        self.scale = nnx.Param(jnp.ones(inputs, jnp.float32))
+        self.b = nnx.Param(jnp.zeros(inputs, jnp.float32))
+
+    def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
+        centred = seq.values - seq.values.mean(-1, keepdims=True)
+        normal = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+        return seq.with_values(normal * self.scale[...] + self.b[...]), None
+
+
+@LAYERS.add("layer_norm")
+class LayerNormSpec(LayerSpec):
+    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        return LayerNorm(inputs)
+
+
+class Embedding(Layer):
+    mixes_time: ClassVar[bool] = False
+
+    def __init__(self, vocab: int, size: int, rngs: nnx.Rngs) -> None:
+        self.outputs = size
+        self.table = nnx.Param(uniform(rngs, (vocab, size), 1))
+
+    def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
+        return seq.with_values(self.table[...][seq.values]), None
+
+
+@LAYERS.add("embedding")
+class EmbeddingSpec(LayerSpec):
+    size: Count = 64
+    vocab: Count | None = None  # the data's by default
+
+    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        return Embedding(inputs, self.size, rngs)

@@ -1,0 +1,146 @@
+"""Checkpoints through orbax: asynchronous, checksummed, and made of flat names and plain arrays.
+
+Each one holds the best weights so far beside the latest state, so any single checkpoint is enough to resume or predict.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+from rnnjax._src.data.storage import fingerprint
+from rnnjax._src.spec.errors import RunError, TrainingError
+from rnnjax._src.spec.notes import note
+
+KEPT = 2  # the latest, and one to fall back on
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    step: int
+    groups: dict[str, Arrays]  # "params", "optimizer" and "best"
+    progress: dict[str, Any]
+
+
+def _manifest(step: int, arrays: Arrays, progress: dict[str, Any]) -> dict[str, Any]:
+    # orbax restores a flipped bit as a wrong value, without a word.
+    checksums = {name: fingerprint([np.atleast_1d(array)]) for name, array in arrays.items()}
+    body = {"step": step, "progress": progress, "checksums": checksums}
+    return {**body, "checksum": hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()}
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(each.name) for each in folder.glob("*") if each.name.isdecimal())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """orbax logs a traceback for each failure that it also raises, and we report those in one line."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _read(folder: Path, step: int) -> Snapshot:
+    manifest = json.loads((folder / str(step) / "manifest" / "metadata").read_text())
+    with contextlib.closing(ocp.Checkpointer(ocp.StandardCheckpointHandler())) as reader:
+        arrays = {name: np.asarray(each) for name, each in reader.restore(folder / str(step) / "arrays").items()}
+    if _manifest(step, arrays, manifest["progress"]) != manifest:
+        raise ValueError("its checksums do not match")
+    groups: dict[str, Arrays] = {"params": {}, "optimizer": {}, "best": {}}
+    for name, array in arrays.items():
+        group, _, rest = name.partition(".")
+        groups[group][rest.replace(".", "/")] = array
+    return Snapshot(step, groups, manifest["progress"])
+
+
+def read_latest(folder: Path) -> Snapshot | None:
+    """The newest checkpoint that is intact; None when there is none at all."""
+    steps = saved_steps(folder)
+    for step in reversed(steps):
+        try:
+            with _quiet():
+                return _read(folder.absolute(), step)
+        except Exception as error:  # damage surfaces as almost any type
+            reason = str(error).partition("\n")[0][:120] or type(error).__name__
+            note(f"the checkpoint {folder / str(step)} is damaged ({reason}); trying the one before it.")
+    if steps:
+        raise RunError(
+            f"{folder}: every checkpoint is damaged: {steps}. Restore a copy, or train into a new directory."
+        )
+    return None
+
+
+class CheckpointWriter(contextlib.AbstractContextManager):
+    """Writes after `start`, the step of the checkpoint that the run goes on from, or 0."""
+
+    def __init__(self, folder: Path, start: int) -> None:
+        self._folder, self.latest = folder.absolute(), start
+        for step in saved_steps(folder):
+            if step > start:  # damaged, and orbax would refuse to save at or below it
+                (folder / str(step)).rename(folder.parent / f"damaged-checkpoint-{step}-{int(time.time())}")
+        self._remove_partial()
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(_quiet())
+        options = ocp.CheckpointManagerOptions(preservation_policy=ocp.checkpoint_managers.LatestN(KEPT))
+        with self._reported():
+            self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    def _remove_partial(self) -> None:
+        for partial in self._folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(partial, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # tensorstore reports a full disk as a ValueError
+            full = any(words in str(error) for words in ("No space left", "quota exceeded", "ENOSPC"))
+            reason = "no space left on the disk" if full else str(error).partition("\n")[0][:200]
+            raise TrainingError(
+                f"{self._folder}: cannot write a checkpoint: {reason}. Make room, then resume."
+            ) from error
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Returns while the files are still being written. A failure is raised by a later call."""
+        arrays = {  # orbax makes folders of its keys
+            f"{group}.{name.replace('/', '.')}": array
+            for group, members in snapshot.groups.items()
+            for name, array in members.items()
+        }
+        manifest = _manifest(snapshot.step, arrays, snapshot.progress)
+        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest))
+        with self._reported():
+            self._manager.save(snapshot.step, args=items, force=True)
+        self.latest = snapshot.step
+
+    def check(self) -> None:
+        with self._reported():
+            self._manager.check_for_errors()
+
+    def __exit__(self, *failure: Any) -> None:
+        with self._stack:
+            try:
+                with self._reported():
+                    self._manager.close()  # without it the last save is lost, silently
+            except TrainingError:
+                if failure[0] is None:
+                    raise
+            finally:
+                self._remove_partial()

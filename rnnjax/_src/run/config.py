@@ -1,0 +1,235 @@
+"""The root config: its sections, and reading it from a file, a dict and overrides."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, ValidationError, model_validator
+
+from rnnjax._src.data import arrays, synthetic, ucr  # noqa: F401  (each registers its type)
+from rnnjax._src.data.source import SOURCES, DataSpec
+from rnnjax._src.engine.optimizers import OPTIMIZERS, Adam, OptimizerSpec
+from rnnjax._src.nn.layer import LAYERS, LayerSpec
+from rnnjax._src.ops.dispatch import KERNELS
+from rnnjax._src.spec.base import Count, Seed, Spec, invalid
+from rnnjax._src.spec.documents import KeyPath, explain, line_of, parse_yaml, plain
+from rnnjax._src.spec.errors import ConfigError, suggest
+from rnnjax._src.spec.files import read_text
+from rnnjax._src.tasks import classification, forecast, regression  # noqa: F401
+from rnnjax._src.tasks.task import TASKS, TaskSpec
+
+# A wheel carries the built-in configs inside the package; a checkout has them at its top.
+_BUILT_IN = (Path(__file__).parents[1] / "configs", Path(__file__).parents[3] / "configs")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class TrainSpec(Spec):
+    batch_size: Count = 64
+    steps: Count | None = None  # 1,000 when epochs is not given either
+    epochs: Count | None = None
+    eval_every: Count | None = None
+    checkpoint_every: Count | None = None  # once a minute by default
+    patience: Count | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "TrainSpec":
+        if self.steps and self.epochs:
+            raise invalid("steps and epochs are both set. Keep one.", "epochs")
+        return self
+
+
+def _auto_or_count(given: Any) -> Any:
+    if given != "auto" and not (type(given) is int and 1 <= given < 2**31):
+        raise invalid(f"expected 'auto' or a whole number of at least 1, but got {given!r}.")
+    return given
+
+
+def _auto_or_flag(given: Any) -> Any:
+    if given != "auto" and type(given) is not bool:
+        raise invalid(f"expected 'auto', true or false, but got {given!r}.")
+    return given
+
+
+def parse_bytes(given: Any) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?((?:[kmgt]i?)?)b?", str(given).lower())
+    if found is None:
+        raise invalid(f"expected 'auto' or a size like 1GiB, but got {given!r}.")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _auto_or_bytes(given: Any) -> Any:
+    if given != "auto":
+        parse_bytes(given)
+    return given
+
+
+def _known_kernel(name: str) -> str:
+    if name not in ("auto", *KERNELS):
+        raise invalid(f"unknown kernel {name!r}. {suggest(name, ['auto', *KERNELS])}")
+    return name
+
+
+class MeshSpec(Spec):
+    data: Annotated[int, Field(ge=-1)] = -1  # devices that share each batch; -1 for all
+    fsdp: int = 1
+
+    @model_validator(mode="after")
+    def _supported(self) -> "MeshSpec":
+        if self.data == 0:
+            raise invalid("data must be a number of devices, or -1 for all.", "data")
+        if self.fsdp != 1:
+            raise invalid("parameters are replicated, not sharded, so fsdp must be 1.", "fsdp")
+        return self
+
+
+class ExecutionSpec(Spec):
+    """How to compute. None of it changes the result beyond rounding."""
+
+    device: Literal["auto", "cpu", "gpu", "cuda", "tpu"] = "auto"
+    kernel: Annotated[str, AfterValidator(_known_kernel)] = "auto"
+    cuda_graphs: Annotated[Any, PlainValidator(_auto_or_flag)] = "auto"
+    steps_per_dispatch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
+    micro_batch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
+    residency: Literal["auto", "device", "stream"] = "auto"
+    memory_limit: Annotated[Any, PlainValidator(_auto_or_bytes)] = "auto"
+    mesh: MeshSpec = MeshSpec()
+
+
+class Config(Spec):
+    """A whole run, validated and frozen. `Config.load` builds one; docs/config.md lists the keys."""
+
+    seed: Seed = 0
+    data: Annotated[SerializeAsAny[DataSpec], SOURCES.validator]
+    task: Annotated[SerializeAsAny[TaskSpec], TASKS.validator]
+    model: Annotated[list[Annotated[SerializeAsAny[LayerSpec], LAYERS.validator]], Field(min_length=1)]
+    optimizer: Annotated[SerializeAsAny[OptimizerSpec], OPTIMIZERS.validator] = Adam(type="adam")
+    train: TrainSpec = TrainSpec()
+    execution: ExecutionSpec = ExecutionSpec()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, given: Any) -> Any:
+        return _completed(plain(given, "config"), None) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> "Config":
+        names = [layer.name for layer in self.model]
+        for name in names:
+            if names.count(name) > 1:
+                raise invalid(f"model: two layers are named {name!r}. Rename one.", "model")
+        return self
+
+    @classmethod
+    def load(cls, source: "ConfigSource", *, overrides: Sequence[str] = ()) -> "Config":
+        """Reads a YAML file, a dict or the built-in "quickstart", then applies overrides like "optimizer.lr=0.01"."""
+        return read_config(source, overrides, None)
+
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_config(source: ConfigSource, overrides: Sequence[str], data: Any) -> Config:
+    """`data` is what Python passes in place of a file. It settles `data.type` when the config does not."""
+    origin, text = "config", None
+    if isinstance(source, str | os.PathLike):
+        origin, text = os.fspath(source), read_text(_find(source), ConfigError)
+    document = plain(source, origin) if text is None else parse_yaml(text, origin)
+    if not isinstance(document, dict):
+        raise ConfigError(f"{origin}: a config is a mapping with keys like data, task and model, not {document!r:.60}.")
+    overridden = {_override(document, each): each for each in overrides}
+    try:
+        return Config.model_validate(_completed(document, data))
+    except ValidationError as error:
+
+        def place(path: KeyPath) -> str:
+            for keys, override in overridden.items():
+                if path[: len(keys)] == keys or (keys[: len(path)] == path and path):
+                    return f"override {override!r}"
+            return origin if text is None else f"{origin}:{line_of(text, path)}"
+
+        faults = [(path, said) for path, said in explain(error) if path != ("task",) or "task" in document]
+        raise ConfigError("\n".join(dict.fromkeys(f"{place(path)}: {said}" for path, said in faults))) from None
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if not path.is_file() and str(source) == "quickstart":
+        return next(file for folder in _BUILT_IN if (file := folder / "quickstart.yaml").is_file())
+    if not path.exists():
+        near = [str(each) for each in path.parent.glob("*.y*ml")]
+        raise ConfigError(f"{source}: no such config file. {suggest(source, ['quickstart', *near])}")
+    return path
+
+
+def _completed(document: dict[str, Any], given_data: Any) -> dict[str, Any]:
+    """Fills in the defaults that depend on other keys."""
+    document = {key: value for key, value in document.items() if value is not None}
+    data = document.setdefault("data", {})
+    if isinstance(data, dict):
+        kind = data.setdefault("type", _data_type(data.get("path"), given_data))
+        task = document.setdefault("task", {})
+        if isinstance(task, dict):
+            task.setdefault("type", SOURCES.classes.get(str(kind), DataSpec).default_task)
+    layers = document.setdefault("model", [{"type": "lstm"}])
+    if isinstance(layers, list):
+        document["model"] = [
+            {**layer, "name": name} if isinstance(layer, dict) else layer
+            for layer, name in zip(layers, _layer_names(layers), strict=True)
+        ]
+    return document
+
+
+def _data_type(path: Any, given: Any) -> str:
+    if isinstance(given, Mapping):
+        given = given.get("train", given)
+    if given is not None and not isinstance(given, str | os.PathLike):
+        return "table" if hasattr(given, "iloc") else "arrays"
+    path = Path(str(given or path))
+    if path.suffix == ".npz" or os.path.exists(path / "x.npy"):
+        return "arrays"
+    return "ucr" if path.suffix == ".ts" else "table"
+
+
+def _layer_names(layers: list[Any]) -> list[Any]:
+    """A layer without a name is called by its type; later ones of that type are lstm_2, lstm_3 and so on."""
+    names = [layer.get("name") if isinstance(layer, dict) else "" for layer in layers]
+    for at, layer in enumerate(layers):
+        if names[at] is None:
+            kind = str(layer.get("type"))
+            choices = (kind, *(f"{kind}_{number}" for number in range(2, len(layers) + 2)))
+            names[at] = next(name for name in choices if name not in names)
+    return names
+
+
+def _override(document: dict[str, Any], override: str) -> KeyPath:
+    """Sets one key in place, and returns where that was."""
+    origin = f"override {override!r}"
+    key, equals, text = override.partition("=")
+    parts = re.findall(r"[^.\[\]\s]+", key)
+    if not equals or not parts:
+        raise ConfigError(f"{origin}: write it as key=value, like optimizer.lr=0.01.")
+    if parts[0] == "model":
+        document.setdefault("model", [{"type": "lstm"}])
+    node: Any = document
+    path: list[Any] = []
+    for part in parts:
+        if path:
+            if isinstance(node, dict) and node.get(path[-1]) is None:
+                node[path[-1]] = {}
+            node = node[path[-1]]
+        if isinstance(node, list):
+            names = _layer_names(node) if path == ["model"] else []
+            if part not in names and not (part.isdecimal() and int(part) < len(node)):
+                raise ConfigError(f"{origin}: {path[-1]} has no {part!r}. {suggest(part, names or range(len(node)))}")
+            path.append(names.index(part) if part in names else int(part))
+        elif isinstance(node, dict):
+            path.append(part)
+        else:
+            raise ConfigError(f"{origin}: {path[-1]} is the single value {node!r}, so it has no key {part!r}.")
+    node[path[-1]] = parse_yaml(text, origin)
+    if path in (["train", "steps"], ["train", "epochs"]) and node[path[-1]] is not None:
+        node.pop("epochs" if path[-1] == "steps" else "steps", None)  # the override says how long, in either unit
+    return tuple(path)

@@ -1,0 +1,93 @@
+"""The devices of this machine."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+from rnnjax._src.spec.errors import ConfigError
+
+MAX_CORE_DEVICES = 16  # each holds a copy of the weights
+_INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
+
+
+def find_devices(wanted: str) -> list[jax.Device]:
+    if wanted == "auto":
+        return jax.local_devices()
+    wanted = "gpu" if wanted == "cuda" else wanted
+    try:
+        return jax.local_devices(backend=wanted)
+    except RuntimeError:
+        remedy = f"Check the driver and install its JAX with `{_INSTALL[wanted]}`" if wanted in _INSTALL else "Add it"
+        raise ConfigError(
+            f"execution.device: JAX finds no {wanted.upper()} here, only {jax.default_backend()}. {remedy}; "
+            "make sure that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it, or set execution.device: auto."
+        ) from None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_cores_split = False
+
+
+def split_cores() -> None:
+    """Makes each core a device, as XLA keeps a loop of small matmuls on one core.
+
+    This is a global setting, so only the command line, which owns its process, calls it.
+    """
+    global _cores_split
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    if not chosen:
+        with contextlib.suppress(RuntimeError):  # JAX has started
+            jax.config.update("jax_num_cpu_devices", min(cores(), MAX_CORE_DEVICES))
+            _cores_split = True
+
+
+def are_split_cores(devices: list[jax.Device]) -> bool:
+    """True when these devices are of our making, so that a plan need not use them all."""
+    return _cores_split and devices[0].platform == "cpu" and len(devices) > 1
+
+
+def _proc_field(file: str, name: str) -> str | None:
+    with contextlib.suppress(OSError), open(file) as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
+    return None
+
+
+def describe(devices: list[jax.Device]) -> str:
+    first = devices[0]
+    kind = first.device_kind
+    if first.platform == "cpu":
+        kind = (
+            f"{_proc_field('/proc/cpuinfo', 'model name') or platform.machine()}, {cores()} core{'s' * (cores() > 1)}"
+        )
+    return f"{first.platform}{f' x {len(devices)}' * (len(devices) > 1)} ({kind})"
+
+
+def unused_gpu(devices: list[jax.Device]) -> str | None:
+    if devices[0].platform == "cpu" and Path("/dev/nvidia0").exists() and jax.default_backend() == "cpu":
+        return f"this machine has an NVIDIA GPU that JAX does not use. To use it: {_INSTALL['gpu']}"
+    return None
+
+
+def free_bytes(device: jax.Device) -> int:
+    if stats := device.memory_stats():
+        return int(stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0))
+    available = _proc_field("/proc/meminfo", "MemAvailable")
+    free = int(available.split()[0]) * 1024 if available else 2**32
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" when there is none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("rnnjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found

@@ -1,0 +1,44 @@
+"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rnnjax._src.spec.notes import logger, say
+
+LINE_EVERY_S = 5.0
+
+
+class Display(contextlib.AbstractContextManager):
+    def __init__(self, start: int, steps: int, batch: int) -> None:
+        self._start, self._steps, self._batch = start, steps, batch
+        self._began = self._shown = time.perf_counter()
+        self._bar = None
+        if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False)
+            self._task = self._bar.add_task("", total=steps, completed=start)
+            self._bar.start()
+
+    def update(self, step: int, loss: float, val_loss: float | None, last: bool) -> None:
+        now = time.perf_counter()
+        if self._bar is None and not last and now - self._shown < LINE_EVERY_S:
+            return
+        self._shown, rate = now, (step - self._start) / (now - self._began)
+        left = datetime.timedelta(seconds=0 if last else round((self._steps - step) / rate))
+        val = "" if val_loss is None else f"  val {val_loss:.4g}"
+        line = f"step {step:,}/{self._steps:,}  loss {loss:.4g}{val}  {rate * self._batch:,.0f} examples/s  {left} left"
+        if self._bar is None:
+            say(line)
+        else:
+            self._bar.update(self._task, completed=step, description=line)
+
+    def __exit__(self, *failure: Any) -> None:
+        if self._bar is not None:
+            self._bar.stop()

@@ -1,0 +1,143 @@
+"""The host loop: dispatches updates, and evaluates, logs and saves between dispatches."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from rnnjax._src.engine.step import State
+from rnnjax._src.run.assembly import Job
+from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot
+from rnnjax._src.run.display import Display
+from rnnjax._src.run.history import History
+from rnnjax._src.run.programs import Programs
+from rnnjax._src.run.progress import Progress
+from rnnjax._src.run.signals import StopRequest
+from rnnjax._src.spec.errors import TrainingError
+from rnnjax._src.spec.notes import say
+
+CHECKPOINT_EVERY_S = 60.0
+
+
+def dispatch_borders(start: int, stop: int, size: int, intervals: list[int]) -> np.ndarray:
+    """Steps from `start` to `stop`, at most `size` apart, that include every multiple of each interval."""
+    stops = [np.arange((start // every + 1) * every, stop, every) for every in intervals]
+    fixed = np.unique(np.concatenate([[start, stop], *stops])).tolist()
+    return np.concatenate([*(np.arange(a, b, size) for a, b in zip(fixed, fixed[1:], strict=False)), [stop]]).astype(
+        int
+    )
+
+
+def _to_host(arrays: dict[str, Array]) -> Arrays:
+    # A copy: on a CPU, NumPy would otherwise share the buffer that the next dispatch is given to overwrite.
+    return {name: np.array(array, copy=True) for name, array in arrays.items()}
+
+
+class Loop:
+    def __init__(self, job: Job, programs: Programs, snapshot: Snapshot | None) -> None:
+        self.job, self.programs = job, programs
+        self.seconds = {"train": 0.0, "input_wait": 0.0, "evaluation": 0.0, "checkpoint": 0.0}
+        self.progress = Progress(**snapshot.progress) if snapshot else Progress()
+        self.best: Arrays = snapshot.groups["best"] if snapshot else {}
+        self.start = self.progress.step
+        if snapshot is None:
+            self.state = programs.init(job)
+        else:
+            saved = State(np.int32(snapshot.step), snapshot.groups["params"], snapshot.groups["optimizer"])  # type: ignore[arg-type]
+            self.state = programs.placement.put(jax.tree.map(np.copy, saved))
+        self._val_loss: float | None = None
+        self._pending: list[tuple[int, Array]] = []
+
+    @property
+    def finished(self) -> bool:
+        patience = self.job.patience
+        return self.progress.step >= self.job.steps or (patience is not None and self.progress.stale >= patience)
+
+    def chosen_params(self) -> Arrays:
+        return _to_host(self.state.params) if self.progress.last_is_best else self.best
+
+    @contextlib.contextmanager
+    def _timed(self, part: str) -> Iterator[None]:
+        began, compiled = time.perf_counter(), self.programs.compile_s
+        yield
+        self.seconds[part] += time.perf_counter() - began - (self.programs.compile_s - compiled)
+
+    def run(self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None) -> None:
+        job, progress = self.job, self.progress
+        update = self.programs.updater(job, jax.block_until_ready(self.state))
+        every = job.checkpoint_every if writer else None
+        borders = dispatch_borders(
+            self.start, job.steps, self.programs.plan.steps_per_dispatch, [job.eval_every, *filter(None, [every])]
+        )
+        saved_at = time.monotonic()
+        with self.programs.training_loads(job, borders) as loads, Display(self.start, job.steps, job.batch) as display:
+            for step in map(int, borders[1:]):
+                with self._timed("train"):
+                    with self._timed("input_wait"):
+                        load = next(loads)
+                    self.state, losses = update(self.state, load)
+                    self._pending.append((load.updates, losses))
+                    self._collect(keep=1)  # one dispatch late, so that the device always has the next one queued
+                    stopping, evaluate = stop.signal is not None, step % job.eval_every == 0 or step == job.steps
+                    save = step % every == 0 if every else time.monotonic() - saved_at > CHECKPOINT_EVERY_S
+                    if stopping or evaluate or (save and writer):
+                        self._collect(keep=0)
+                if evaluate:
+                    self._evaluate(history)
+                last = stopping or self.finished
+                if writer:
+                    with self._timed("checkpoint"):
+                        writer.check()
+                        if save or last:
+                            writer.save(self._snapshot())
+                            saved_at = time.monotonic()
+                if progress.step > self.start:
+                    display.update(progress.step, progress.train_loss, self._val_loss, last)
+                if last:
+                    break
+        if self.finished and progress.step < job.steps:
+            say(f"stopped early: the validation loss has not improved since step {progress.best_step:,}.")
+
+    def _diverged(self, what: str, step: int) -> TrainingError:
+        return TrainingError(
+            f"{what} not finite (NaN or infinite) at step {step:,}. Lower optimizer.lr, or set optimizer.clip_norm."
+        )
+
+    def _collect(self, keep: int) -> None:
+        while len(self._pending) > keep:
+            updates, on_device = self._pending.pop(0)
+            losses = np.asarray(on_device)[:updates]
+            for at in np.flatnonzero(~np.isfinite(losses[:, 0]))[:1]:
+                raise self._diverged("the loss is", self.progress.step + at + 1)
+            self.progress.advance(losses)
+
+    def _evaluate(self, history: History | None) -> None:
+        job, progress = self.job, self.progress
+        record = {"step": progress.step, "train_loss": progress.train_loss, "lr": job.learning_rate(progress.step - 1)}
+        if "val" in job.dataset.splits:
+            with self._timed("evaluation"):
+                metrics, _ = self.programs.score(self.state.params, job.dataset.splits["val"])
+            record["val"], self._val_loss = metrics, metrics["loss"]  # type: ignore[assignment]
+            if not all(map(math.isfinite, metrics.values())):
+                raise self._diverged("the validation loss is", progress.step)
+            if progress.step % job.eval_every:
+                progress.closing = metrics
+            elif progress.validated(metrics):
+                self.best = _to_host(self.state.params)
+        if history:
+            history.add(record, (progress.step - self.start) * job.batch / self.seconds["train"])
+
+    def require_finite(self, *groups: Arrays) -> None:
+        """A loss is computed before its update, so a finite one does not vouch for the state after it."""
+        if not all(np.isfinite(array).all() for group in groups for array in group.values()):
+            raise self._diverged("the weights or their optimizer state are", self.progress.step)
+
+    def _snapshot(self) -> Snapshot:
+        groups = {"params": _to_host(self.state.params), "optimizer": _to_host(self.state.optimizer)}
+        self.require_finite(*groups.values())
+        return Snapshot(self.progress.step, {**groups, "best": self.best}, dataclasses.asdict(self.progress))

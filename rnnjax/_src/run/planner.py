@@ -1,0 +1,168 @@
+"""Chooses the plan: from the cache, by timing when the run is long enough to repay it, or by rule."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from rnnjax._src.ops.conformance import agrees
+from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
+from rnnjax._src.ops.native import cpu_identity
+from rnnjax._src.run.assembly import Job
+from rnnjax._src.run.config import ExecutionSpec
+from rnnjax._src.run.cost import trace_cost
+from rnnjax._src.run.devices import find_devices, versions
+from rnnjax._src.run.plan import Plan
+from rnnjax._src.run.programs import Programs
+from rnnjax._src.run.race import BUDGET_SHARE, Race
+from rnnjax._src.run.rules import Rules
+from rnnjax._src.spec.cache import cache_dir
+from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.files import write_json
+from rnnjax._src.spec.notes import note
+
+COMPILE_GUESS_S = 1.5
+SAMPLE_SECONDS, SAMPLES = 0.03, 3
+RETIME_WHEN_LONGER = 4  # a run this many times longer can afford the candidates that an earlier one could not
+
+
+def _cache_file(kind: str, *facts: Any) -> Path:
+    key = hashlib.sha256(repr((facts, versions(), cpu_identity())).encode()).hexdigest()[:32]
+    return cache_dir("plans") / f"{kind}-{key}.json"
+
+
+def _remember(file: Path, document: Any) -> None:
+    with contextlib.suppress(OSError):  # a full cache only costs time
+        write_json(file, document)
+
+
+class Planner:
+    def __init__(self, job: Job, execution: ExecutionSpec, devices: list[jax.Device]) -> None:
+        self._job, self._execution = job, execution
+        cost = trace_cost(job.parts, job.dataset.splits["train"])
+        self._rules = {devices[0].platform: Rules(execution, cost, job.dataset.splits, job.batch, devices)}
+        self._home = self._rules[devices[0].platform]
+        free = execution.kernel in ("auto", "scan", "autodiff") and execution.cuda_graphs is not True
+        if execution.device == "auto" and self._home.platform != "cpu" and free and execution.mesh.data == -1:
+            with contextlib.suppress(ConfigError):  # JAX_PLATFORMS may leave the CPU out
+                self._rules["cpu"] = dataclasses.replace(self._home, devices=find_devices("cpu")[:1])
+        self._faults: dict[str, str | None] = {}
+
+    def candidates(self) -> list[Plan]:
+        """On the run's own device, and then the CPU's rule where the CPU may be chosen."""
+        others = [rules.plan() for rules in self._rules.values() if rules is not self._home]
+        return list({plan.label: plan for plan in [*self._home.candidates(), *others]}.values())
+
+    def resumed(self, stored: Plan) -> Plan:
+        """The stored plan where it can still run, since another would round differently."""
+        if any((plan.hardware, plan.kernels) == (stored.hardware, stored.kernels) for plan in self.candidates()):
+            return stored
+        note(f"the stored plan ({stored.label}, {stored.hardware}) cannot run here. Results will differ by rounding.")
+        return self.choose()
+
+    def choose(self) -> Plan:
+        candidates, job = self.candidates(), self._job
+        shapes = sorted((name, each.shape) for name, each in job.parts.network.shapes.items())
+        cost = self._home.cost
+        facts = ([(each.label, each.hardware) for each in candidates], cost.problems, cost.flops, shapes, job.batch)
+        file = _cache_file("plan", *facts, job.parts.optimizer.type, self._execution)
+        if (cached := self._recall(file, candidates)) is not None:
+            return cached
+        race = Race(job.steps, self._measure, self._trial_guess, time.perf_counter)
+        ours = [plan for plan in candidates if plan.device == self._home.platform]
+        while (fault := self.fault(ours[0])) is not None:
+            if len(ours) == 1 or self._execution.kernel != "auto":
+                raise ConfigError(f"execution: {fault}. Set execution.kernel and cuda_graphs to auto, and report it.")
+            note(f"{fault}, so it is not used.")
+            ours = [plan for plan in ours[1:] if plan.kernels != ours[0].kernels]
+        best, expected = ours[0], job.steps * self._home.step_seconds
+        if len(ours) > 1 and BUDGET_SHARE * expected >= 3 * self._trial_guess(best):
+            best = race.run(ours)
+        else:
+            race.untimed = len(ours) - 1
+        if (rival := candidates[-1]).device != best.device:
+            best = race.against(best, rival, self._home.step_seconds, self._rules["cpu"].step_seconds)
+        best = best.model_copy(update=self._account(best, race, expected))
+        if race.seconds:
+            chosen = {"label": best.label, "reason": best.reason, "step_ms": best.step_ms}
+            _remember(file, {**chosen, "steps": job.steps if race.untimed else None})
+        return best
+
+    def _account(self, best: Plan, race: Race, expected: float) -> dict[str, Any]:
+        step_ms = {label: round(seconds * 1e3, 4) for label, seconds in race.seconds.items()}
+        if len(step_ms) > 1:
+            others = {label: ms for label, ms in step_ms.items() if label != best.label}
+            second = min(others, key=lambda label: others[label])
+            reason = f"timed: {step_ms[best.label]:.3g} ms a step, against {others[second]:.3g} ms for {second}"
+        elif self._execution.kernel != "auto":
+            reason = "asked for in execution.kernel"
+        else:
+            reason = f"by rule: a run of about {max(expected, 1):.0f} s is too short to repay timing the alternatives"
+        return {"reason": reason, "step_ms": step_ms}
+
+    def _recall(self, file: Path, candidates: list[Plan]) -> Plan | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            cached = json.loads(file.read_text())
+            if cached["steps"] is None or self._job.steps < RETIME_WHEN_LONGER * cached["steps"]:
+                plan = {each.label: each for each in candidates}[cached["label"]]
+                reason = f"{cached['reason']} (cached)"
+                return Plan.model_validate({**plan.model_dump(), "reason": reason, "step_ms": cached["step_ms"]})
+        return None
+
+    def fault(self, plan: Plan) -> str | None:
+        """Checks each kernel against the float64 reference, once for each kind of device and set of versions."""
+        if plan.label not in self._faults:
+            self._faults[plan.label] = next(self._disagreements(plan), None)
+        return self._faults[plan.label]
+
+    def _disagreements(self, plan: Plan) -> Iterator[str]:
+        rules = self._rules[plan.device]
+        for layer, problem in rules.problems().items():
+            kernel = plan.kernels[layer]
+            if kernel == "autodiff" and not plan.cuda_graphs:
+                continue  # it is the definition
+            features = dataclasses.replace(problem, batch=1, time=1, inputs=1, size=1, layers=min(problem.layers, 2))
+            file = _cache_file("checked", rules.devices[0].device_kind, kernel, features, plan.cuda_graphs)
+            if file.exists():
+                continue
+            fault = agrees(kernel, problem, rules.devices[0], CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
+            if fault is None:
+                _remember(file, {"kernel": kernel, "device": plan.hardware})
+            else:
+                yield f"{kernel}{' with CUDA graphs' * plan.cuda_graphs} fails its check on {plan.hardware}: {fault}"
+
+    def _trial_guess(self, plan: Plan) -> float:
+        return COMPILE_GUESS_S + (SAMPLES + 1) * max(self._rules[plan.device].step_seconds, SAMPLE_SECONDS)
+
+    def _measure(self, plan: Plan) -> float | None:
+        fault = self.fault(plan)
+        if fault is None:
+            updates = math.ceil(SAMPLE_SECONDS / self._rules[plan.device].step_seconds)
+            try:
+                return time_plan(self._job, Programs(self._job.parts, plan), updates)
+            except jax.errors.JaxRuntimeError as error:  # out of memory, above all
+                fault = f"{plan.label} fails: {str(error).splitlines()[0]}"
+        note(f"{fault}, so it is not used.")
+        return None
+
+
+def time_plan(job: Job, programs: Programs, updates: int, samples: int = SAMPLES) -> float:
+    """Median seconds per update of the real program on real batches, with a state of its own."""
+    state = programs.init(job)
+    update = programs.updater(job, state)
+    updates = min(updates, programs.plan.steps_per_dispatch)
+    taken = []
+    with programs.training_loads(job, range(0, (samples + 2) * updates, updates)) as loads:
+        for load in loads:
+            began = time.perf_counter()
+            state, _ = jax.block_until_ready(update(state, load))
+            taken.append((time.perf_counter() - began) / updates)
+    return statistics.median(taken[1:])

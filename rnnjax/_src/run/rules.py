@@ -1,0 +1,146 @@
+"""Plans by rule: the one to follow when nothing is timed, and the others worth timing."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import jax
+
+from rnnjax._src.data.examples import Examples
+from rnnjax._src.ops.dispatch import KERNELS, choose_kernel
+from rnnjax._src.ops.kernel import Problem
+from rnnjax._src.run.config import ExecutionSpec, parse_bytes
+from rnnjax._src.run.cost import Cost
+from rnnjax._src.run.devices import are_split_cores, cores, describe, free_bytes
+from rnnjax._src.run.plan import Plan
+from rnnjax._src.spec.errors import ConfigError
+
+DISPATCH_SECONDS = 1.0  # long enough to hide the host and reuse buffers, short enough to answer Ctrl-C
+MAX_STEPS_PER_DISPATCH = 1000
+LOAD_BYTES = 32 * 2**20
+# Activations of one micro-batch on a CPU. The fused kernel tiles for the cache by itself, and only wants its
+# buffers kept modest; XLA's loops want everything in cache.
+FUSED_TILE_BYTES, SCAN_TILE_BYTES = 128 * 2**20, 8 * 2**20
+MIN_ROWS_PER_CORE = 48
+MIN_SHARDED_SECONDS = 2e-3
+MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
+_LIKELIEST_FIRST = {
+    "cpu": ("fused", "scan", "wavefront", "paired", "unrolled", "autodiff"),
+    "gpu": ("cudnn", "wavefront", "paired", "unrolled", "scan", "autodiff"),
+}
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    execution: ExecutionSpec
+    cost: Cost
+    splits: Mapping[str, Examples]
+    batch: int
+    devices: list[jax.Device]
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    @property
+    def shards(self) -> int:
+        wanted = self.execution.mesh.data
+        if wanted > len(self.devices):
+            raise ConfigError(
+                f"execution.mesh.data: {wanted} devices are asked for, but JAX finds {len(self.devices)}. Use -1 for all."
+            )
+        return min(len(self.devices) if wanted == -1 else wanted, self.batch)
+
+    @property
+    def rows(self) -> int:
+        return _ceil_div(self.batch, self.shards)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.cost.step_seconds(self.platform, self.batch if self.platform == "cpu" else self.rows)
+
+    def problems(self) -> dict[str, Problem]:
+        return {
+            layer: dataclasses.replace(
+                each, batch=each.batch * self.rows, platform=self.platform, sharded=self.shards > 1
+            )
+            for layer, each in self.cost.problems.items()
+        }
+
+    def plan(self, prefer: str | None = None, cuda_graphs: bool = False, tile_scale: float = 1) -> Plan:
+        """`prefer` runs the layers that it can; the rest follow the rule."""
+        kernels = {layer: self._kernel(layer, problem, prefer) for layer, problem in self.problems().items()}
+        if are_split_cores(self.devices) and self.execution.mesh.data == -1:
+            # The fused kernel has threads of its own, and a small step would not repay the exchange of gradients.
+            small = self.step_seconds < MIN_SHARDED_SECONDS or self.batch < 4 * len(self.devices)
+            if small or set(kernels.values()) == {"fused"}:
+                return dataclasses.replace(self, devices=self.devices[:1]).plan(prefer, cuda_graphs, tile_scale)
+        if self.execution.cuda_graphs is True and self.platform != "gpu":
+            raise ConfigError(f"execution.cuda_graphs: this run is on a {self.platform.upper()}. Set it to auto.")
+        limit = self.execution.memory_limit
+        memory = free_bytes(self.devices[0]) if limit == "auto" else parse_bytes(limit)
+        tile = self._tile(set(kernels.values()), tile_scale)
+        micro_batches = _ceil_div(
+            self.rows, tile if self.execution.micro_batch == "auto" else self.execution.micro_batch
+        )
+        micro_batch = _ceil_div(self.rows, micro_batches)
+        streamed = self._streamed(memory)
+        scored = max((len(each) for split, each in self.splits.items() if split != "train"), default=1)
+        roomy = min(int(FUSED_TILE_BYTES // self.cost.activation_bytes), MAX_EVAL_BATCH.get(self.platform, 4096))
+        return Plan(
+            device=self.platform,
+            devices=self.shards,
+            hardware=describe(self.devices[: self.shards]),
+            kernel="+".join(dict.fromkeys(kernels.values())) or "none",
+            kernels=kernels,
+            cuda_graphs=cuda_graphs or self.execution.cuda_graphs is True,
+            micro_batch=micro_batch,
+            micro_batches=micro_batches,
+            eval_batch=min(max(micro_batch, roomy), _ceil_div(scored, self.shards)),
+            steps_per_dispatch=self._steps_per_dispatch(streamed),
+            residency="stream" if streamed else "device",
+        )
+
+    def candidates(self) -> Iterator[Plan]:
+        """The rule's plan, then the rest, likeliest first. Keys that the user has set stay as they are."""
+        yield self.plan()
+        graphs = self.platform == "gpu" and self.execution.cuda_graphs == "auto"
+        if self.platform == "cpu":
+            yield from (self.plan(tile_scale=scale) for scale in (0.25, 4))
+        for name in _LIKELIEST_FIRST.get(self.platform, _LIKELIEST_FIRST["gpu"]):
+            if graphs and name != "cudnn":  # cuDNN synchronises its stream, which a graph cannot capture
+                yield self.plan(name, cuda_graphs=self.execution.kernel != "cudnn")
+            yield self.plan(name)
+
+    def _kernel(self, layer: str, problem: Problem, prefer: str | None) -> str:
+        if self.execution.kernel == "auto" and prefer and KERNELS[prefer].unsupported(problem) is None:
+            return prefer
+        try:
+            return choose_kernel(self.execution.kernel, problem)
+        except ConfigError as error:
+            raise ConfigError(f"execution.kernel: layer {layer!r}: {error}") from None
+
+    def _tile(self, kernels: set[str], scale: float) -> int:
+        if self.platform != "cpu":
+            return self.rows
+        budget = FUSED_TILE_BYTES if kernels == {"fused"} else SCAN_TILE_BYTES
+        return max(
+            int(scale * budget // self.cost.activation_bytes), MIN_ROWS_PER_CORE * max(cores() // self.shards, 1)
+        )
+
+    def _streamed(self, memory: int) -> bool:
+        if self.execution.residency != "auto":
+            return self.execution.residency == "stream"
+        arrays = {id(array): array for each in self.splits.values() for array in each.arrays.values()}.values()
+        copies = self.shards if self.platform == "cpu" else 1  # virtual devices share the host's memory
+        return copies * sum(array.nbytes for array in arrays) > memory // 4 or max(map(len, arrays)) >= 2**31
+
+    def _steps_per_dispatch(self, streamed: bool) -> int:
+        if self.execution.steps_per_dispatch != "auto":
+            return self.execution.steps_per_dispatch
+        each = max(examples.bytes_each for examples in self.splits.values()) if streamed else 64
+        fitting = LOAD_BYTES // (self.batch * each)
+        return max(min(int(DISPATCH_SECONDS / self.step_seconds), MAX_STEPS_PER_DISPATCH, fitting), 1)

@@ -1,0 +1,140 @@
+"""`rnnjax.train`: from a config to a finished run."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rnnjax._src.run.assembly import Job, build_job
+from rnnjax._src.run.checkpoints import CheckpointWriter, read_latest, saved_steps
+from rnnjax._src.run.compile_cache import persistent_compilation
+from rnnjax._src.run.config import Config, ConfigSource, read_config
+from rnnjax._src.run.devices import are_split_cores, describe, find_devices, unused_gpu
+from rnnjax._src.run.directory import RunDirectory
+from rnnjax._src.run.history import History
+from rnnjax._src.run.loop import Loop
+from rnnjax._src.run.planner import Planner
+from rnnjax._src.run.programs import Programs
+from rnnjax._src.run.run import Run, held_out_scores
+from rnnjax._src.run.signals import StopRequest
+from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
+from rnnjax._src.spec.notes import note, say
+
+
+def train(
+    config: ConfigSource,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overrides: Sequence[str] = (),
+) -> Run:
+    """Trains a model and scores the test split once, with the weights that were best on validation.
+
+    Args:
+        config: a YAML file, a dict, a `Config`, or "quickstart".
+        data: in place of `data.path`: a DataFrame, {"x": ..., "y": ..., "lengths": ...}, or one of those under each
+            of "train", "val" and "test".
+        out: the run directory. With None, nothing is written but caches.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        overrides: like "optimizer.lr=0.01" or "model.encoder.size=64".
+
+    Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
+    """
+    config = read_config(config, overrides, data)
+    if resume and out is None:
+        raise ConfigError("resume=True needs out=, the directory of the run.")
+    directory = None if out is None else RunDirectory(out)
+    with directory.claimed(resume) if directory else contextlib.nullcontext(), persistent_compilation():
+        try:
+            return _train(config, data, directory)
+        except (OSError, TrainingError) as error:
+            if directory is None:
+                raise
+            failure = str(error)
+            if isinstance(error, OSError):
+                failure = f"{error.filename or directory.path}: cannot write: {error.strerror}. Make room, then resume."
+            kept = [
+                f" The last good checkpoint is {directory.checkpoints / str(step)}."
+                for step in saved_steps(directory.checkpoints)
+            ]
+            raise TrainingError(failure + "".join(kept[-1:])) from error
+
+
+def _train(config: Config, data: Any, directory: RunDirectory | None) -> Run:
+    devices = find_devices(config.execution.device)
+    say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
+    if config.execution.device == "auto" and (hint := unused_gpu(devices)):
+        note(hint)
+    earlier = directory if directory and directory.started else None
+    if earlier:
+        earlier.require_same_run(config)
+    job, snapshot = build_job(config, data), None
+    if earlier:
+        earlier.require_same_data(job.dataset, "Restore it, or train into a new directory.")
+        snapshot = read_latest(earlier.checkpoints)
+        if snapshot and snapshot.step > job.steps:
+            raise RunError(
+                f"{earlier.path} is at step {snapshot.step:,}, past the {job.steps:,} asked for. Raise train.steps."
+            )
+    began, planner = time.perf_counter(), Planner(job, config.execution, devices)
+    same_execution = earlier and earlier.config().execution == config.execution
+    plan = planner.resumed(earlier.plan()) if earlier and same_execution else planner.choose()
+    plan_s = time.perf_counter() - began
+    _announce(job, f"{plan.label}; {plan.reason}")
+    if plan.device != devices[0].platform:
+        note(f"this model trains faster on the CPU. To stay on the {devices[0].platform}, set execution.device.")
+
+    loop = Loop(job, Programs(job.parts, plan), snapshot)
+    if directory:
+        directory.record(config, plan, job.dataset)
+    if earlier:
+        say(f"{earlier.path} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
+    if not loop.finished:
+        _run_to_the_end(loop, directory)
+    params = loop.chosen_params()
+    loop.require_finite(params)
+    summary = directory.summary(loop.progress.step) if directory else None
+    if summary is None:
+        scores = held_out_scores(loop.programs, params, job.dataset.splits)
+        summary = {
+            **loop.progress.summary(),
+            "device": plan.device,
+            "plan": plan.model_dump(),
+            "test": scores["test"],
+            "baselines": scores["baselines"],
+            "timing": _timing(loop, plan_s),
+        }
+        if directory:
+            directory.write_summary(summary)
+    return Run(config, job.parts, params, summary, directory)
+
+
+def _announce(job: Job, plan: str) -> None:
+    counts = ", ".join(
+        f"{len(job.dataset.splits[split]):,} {split}"
+        for split in ("train", "val", "test")
+        if split in job.dataset.splits
+    )
+    parameters = sum(each.size for each in job.parts.network.shapes.values())
+    say(f"data: {counts} examples; model: {parameters:,} parameters")
+    say(f"plan: {plan}")
+
+
+def _run_to_the_end(loop: Loop, directory: RunDirectory | None) -> None:
+    with StopRequest() as stop:
+        if directory is None:
+            loop.run(stop, None, None)
+        else:
+            with CheckpointWriter(directory.checkpoints, loop.start) as writer:
+                loop.run(stop, History(directory.path, loop.start), writer)
+    if stop.signal is not None and directory:
+        say(f"interrupted: step {loop.progress.step:,} is saved in {directory.path}. Go on with --resume.")
+    stop.pass_on()
+
+
+def _timing(loop: Loop, plan_s: float) -> dict[str, float]:
+    seconds = {f"{part}_s": taken for part, taken in loop.seconds.items()}
+    step_ms = 1e3 * loop.seconds["train"] / max(loop.progress.step - loop.start, 1)
+    return {"plan_s": plan_s, "compile_s": loop.programs.compile_s, **seconds, "step_ms": step_ms}

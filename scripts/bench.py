@@ -1,0 +1,169 @@
+"""Times rnnjax beside PyTorch, Flax and Keras on this machine's CPU. Needs the `peers` extra and an idle machine.
+
+python scripts/bench.py                          # updates and start-up
+python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
+python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from benchmark.report import draw_chart, figure, markdown
+from benchmark.worker import SCRIPTS, TUNED_ALLOCATOR, Worker, environment
+from benchmark.workloads import GATES, WORKLOADS, Workload
+
+CPU = {"JAX_PLATFORMS": "cpu"}
+# By column: the measurement, its arguments and its environment.
+CONTENDERS: dict[str, tuple[str, dict[str, Any], dict[str, str]]] = {
+    "rnnjax": ("trainer", {}, {}),
+    "rnnjax scan": ("trainer", {"kernel": "scan", "as_command": True}, {}),
+    "PyTorch": ("peer", {"library": "torch"}, {}),
+    "PyTorch tuned": ("peer", {"library": "torch"}, TUNED_ALLOCATOR),
+    "Flax": ("peer", {"library": "flax"}, {}),
+    "Keras": ("peer", {"library": "keras"}, {}),
+}
+ACCURACY = {"etth1": "mse_scaled", "japanese_vowels": "accuracy", "mnist1d": "accuracy", "cmapss": "rmse"}
+STARTUP_UPDATES = 20_000
+
+
+def updates(options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Contenders take turns, so that a slow minute of the machine falls on all of them."""
+    results = []
+    with contextlib.ExitStack() as stack:
+        names = [name for name in CONTENDERS if name == "rnnjax" or name in options.against]
+        workers = {name: stack.enter_context(Worker(**CPU, **CONTENDERS[name][2])) for name in names}
+        for cell in options.cells:
+            for workload in options.workloads:
+                samples: dict[str, list[float]] = {name: [] for name in workers}
+                ceilings = []
+                for _ in range(options.rounds):
+                    ceilings.append(workers["rnnjax"].ask("ceiling")["gflops"])
+                    for name, worker in list(workers.items()):
+                        function, arguments, _ = CONTENDERS[name]
+                        answer = worker.ask(
+                            function, workload=workload, cell=cell, seconds=options.seconds, **arguments
+                        )
+                        if "error" not in answer:
+                            samples[name].append(answer["ms"])
+                        elif name == "rnnjax":
+                            sys.exit(f"rnnjax failed on {cell} {workload}: {answer['error']}")
+                        else:
+                            print(f"{name} is left out from here on: {answer['error']}", file=sys.stderr)
+                            del workers[name]
+                ms = {name: statistics.median(each) for name, each in samples.items() if each}
+                ceiling = statistics.median(ceilings)
+                results.append({"cell": cell, "workload": workload, "ms": ms, "samples": samples, "ceiling": ceiling})
+                print(_row(results[-1]), file=sys.stderr)
+    print(markdown([_row(each) for each in results]) + "\n")
+    print(f"Matmul ceiling: {statistics.median(each['ceiling'] for each in results):.0f} GFLOP/s.")
+    for cell in options.cells:
+        for ours in ("rnnjax", "rnnjax scan"):
+            times = [each["ms"] for each in results if each["cell"] == cell and {ours, "Flax"} <= set(each["ms"])]
+            if ratios := [ms["Flax"] / ms[ours] for ms in times]:
+                mean = statistics.geometric_mean(ratios)
+                print(f"{cell.upper()}, {ours} against Flax: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x.")
+    return results
+
+
+def _row(result: dict[str, Any]) -> dict[str, str]:
+    ms = result["ms"]
+    row = {"cell": result["cell"].upper(), "workload": result["workload"], **{name: figure(ms[name]) for name in ms}}
+    if peers := [each for name, each in ms.items() if not name.startswith("rnnjax")]:
+        row["speed-up"] = f"{min(peers) / ms['rnnjax']:.2f}x"
+    gflops = Workload.named(result["workload"]).flops(result["cell"]) / ms["rnnjax"] / 1e6
+    return {**row, "of ceiling": f"{gflops / result['ceiling']:.0%}"}
+
+
+def _process(arguments: list[str], **variables: str) -> tuple[float, str]:
+    settings = environment(**CPU, **variables)
+    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], env=settings, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
+    return time.perf_counter() - began, done.stdout
+
+
+def startup(options: argparse.Namespace) -> dict[str, float]:
+    """`tiny` from the shell: imports, compilation, training and, for rnnjax, its run directory."""
+    loop = "from benchmark import peers, workloads; peers.torch_peer(workloads.WORKLOADS['tiny'], 'lstm').run({})"
+    samples: dict[str, list[float]] = {"rnnjax, empty cache": [], "rnnjax": [], "PyTorch": []}
+    for _ in range(min(options.rounds, 3)):
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(f"{folder}/tiny.npz", **WORKLOADS["tiny"].training_data())  # type: ignore[arg-type]
+            config = WORKLOADS["tiny"].config("lstm", STARTUP_UPDATES)
+            config["data"]["path"] = f"{folder}/tiny.npz"
+            Path(folder, "tiny.yaml").write_text(json.dumps(config))
+            for name in ("rnnjax, empty cache", "rnnjax"):
+                command = ["-m", "rnnjax", "train", f"{folder}/tiny.yaml", "--out", f"{folder}/{name}"]
+                samples[name].append(_process(command, RNNJAX_CACHE_DIR=f"{folder}/cache")[0])
+        samples["PyTorch"].append(_process(["-c", loop.format(STARTUP_UPDATES)])[0])
+    seconds = {name: statistics.median(each) for name, each in samples.items()}
+    title = f"tiny, {STARTUP_UPDATES:,} updates"
+    rows = [{title: name, "s": figure(s), "of PyTorch": f"{s / seconds['PyTorch']:.2f}"} for name, s in seconds.items()]
+    print("\n" + markdown(rows))
+    return seconds
+
+
+def accuracy(options: argparse.Namespace) -> dict[str, Any]:
+    results, rows = {}, []
+    for name, metric in ACCURACY.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config = str(SCRIPTS.parent / "configs" / f"{name}.yaml")
+            seconds, output = _process(["-m", "rnnjax", "train", config, "--out", folder, "--json"])
+        summary = results[name] = {**json.loads(output), "seconds": seconds}
+        test = summary["test"]
+        baselines = ", ".join(f"{key} {each[metric]:.3f}" for key, each in summary["baselines"].items())
+        scores = {"test": f"{metric} {test[metric]:.3f}", "examples": f"{test['count']:,}", "baselines": baselines}
+        rows.append({"config": name, **scores, "s": f"{seconds:.0f}"})
+    print("\n" + markdown(rows))
+    return results
+
+
+def main() -> None:
+    parts = {"updates": updates, "startup": startup, "accuracy": accuracy}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    parser.add_argument(
+        "--workloads", nargs="+", default=list(WORKLOADS), help="names, or BATCHxTIMExINPUTSxSIZE[x...]"
+    )
+    parser.add_argument("--cells", nargs="+", default=list(GATES), choices=GATES)
+    parser.add_argument("--against", nargs="*", default=list(CONTENDERS), choices=CONTENDERS)
+    parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a sample")
+    parser.add_argument("--json", type=Path, default=Path("bench.json"))
+    parser.add_argument("--chart", type=Path, help="write a chart of the updates to this image")
+    options = parser.parse_args()
+    for part in set(options.parts) - set(parts):
+        parser.error(f"unknown part {part!r}: choose from {', '.join(parts)}")
+    for workload in options.workloads:
+        if workload not in WORKLOADS and not (
+            workload.count("x") >= 3 and all(map(str.isdecimal, workload.split("x")))
+        ):
+            parser.error(
+                f"unknown workload {workload!r}: choose from {', '.join(WORKLOADS)}, or write like 64x128x32x256"
+            )
+    with Worker(**CPU) as worker:
+        machine = worker.ask("machine")
+    if "error" in machine:
+        sys.exit(f"rnnjax does not start: {machine['error']}")
+    print(f"{machine['hardware']}; {', '.join(f'{name} {each}' for name, each in machine['versions'].items())}\n")
+    results: dict[str, Any] = {"machine": machine}
+    for part in options.parts or ["updates", "startup"]:
+        results[part] = parts[part](options)
+        options.json.write_text(json.dumps(results, indent=2))
+    if options.chart and "updates" in results:
+        draw_chart(results["updates"], machine["hardware"], options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The measurements. Each runs inside a worker process and returns plain values."""
+
+import functools
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmark.peers import PEERS, Peer, program_bytes
+from benchmark.workloads import Workload
+
+Result = dict[str, Any]
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+@functools.lru_cache(maxsize=1)
+def _warm_peer(library: str, workload: str, cell: str, **options: Any) -> tuple[Peer, float]:
+    built = PEERS[library](Workload.named(workload), cell, **options)
+    built.run(1)
+    return built, _seconds(lambda: built.run(1))
+
+
+def peer(library: str, workload: str, cell: str, seconds: float, **options: Any) -> Result:
+    built, guess = _warm_peer(library, workload, cell, **options)
+    updates = math.ceil(seconds / guess)
+    return {"ms": 1e3 * _seconds(lambda: built.run(updates)) / updates, "peak_bytes": built.peak_bytes()}
+
+
+def _train(workload: str, cell: str, steps: int, **options: Any) -> dict[str, Any]:
+    import rnnjax
+
+    logging.getLogger("rnnjax").setLevel(logging.WARNING)
+    shape = Workload.named(workload)
+    return rnnjax.train(shape.config(cell, steps, **options), data=shape.training_data()).summary
+
+
+@functools.cache
+def _warm_trainer(workload: str, cell: str, **options: Any) -> float:
+    steps = 2 if Workload.named(workload).flops(cell) > 1e8 else 200
+    return _train(workload, cell, steps, **options)["timing"]["step_ms"] / 1e3
+
+
+def trainer(workload: str, cell: str, seconds: float, as_command: bool = False, **options: Any) -> Result:
+    """A whole `rnnjax.train`, pipeline included. `as_command` sets JAX up as the command line does."""
+    if as_command:
+        from rnnjax._src.run.devices import split_cores
+
+        split_cores()
+    summary = _train(workload, cell, max(math.ceil(seconds / _warm_trainer(workload, cell, **options)), 2), **options)
+    return {"ms": summary["timing"]["step_ms"], "plan": summary["plan"]}
+
+
+def candidate(workload: str, cell: str, seconds: float, **options: Any) -> Result:
+    """One kernel in the trainer's own program, and the memory of that program. With 0 seconds it only compiles."""
+    from rnnjax._src.run.assembly import build_job
+    from rnnjax._src.run.compile_cache import persistent_compilation
+    from rnnjax._src.run.config import Config
+    from rnnjax._src.run.devices import find_devices
+    from rnnjax._src.run.planner import Planner, time_plan
+    from rnnjax._src.run.programs import Programs
+    from rnnjax._src.spec.errors import ConfigError
+
+    shape = Workload.named(workload)
+    config = Config.load(shape.config(cell, 1000, mesh={"data": 1}, **options))
+    job = build_job(config, shape.data())
+    try:
+        plan = Planner(job, config.execution, find_devices(config.execution.device)).candidates()[0]
+    except ConfigError as error:
+        return {"unsupported": str(error)}
+    with persistent_compilation():
+        programs = Programs(job.parts, plan)
+        update = programs.updater(job, programs.init(job))
+        if not seconds:
+            return {}
+        guess = time_plan(job, programs, 1, samples=1)
+        ms = 1e3 * time_plan(job, programs, math.ceil(seconds / 3 / guess))
+    return {"ms": ms, "peak_bytes": program_bytes(update.program)}
+
+
+def conformance(kernel: str, case: str, cuda_graphs: bool) -> Result:
+    import dataclasses
+
+    import jax
+
+    from rnnjax._src.ops.conformance import CASES, disagreement
+    from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
+    from rnnjax._src.ops.dispatch import KERNELS
+
+    problem = dataclasses.replace(CASES[case], platform=jax.default_backend())
+    if reason := KERNELS[kernel].unsupported(problem):
+        return {"unsupported": reason}
+    fault = disagreement(kernel, problem, compiler_options=CUDA_GRAPH_OPTIONS if cuda_graphs else None)
+    return {"error": fault} if fault else {}
+
+
+def machine() -> Result:
+    from rnnjax._src.ops.conformance import CASES
+    from rnnjax._src.ops.dispatch import KERNELS
+    from rnnjax._src.run.devices import cores, describe, find_devices, versions
+
+    devices = find_devices("auto")
+    found = {"platform": devices[0].platform, "hardware": describe(devices), "cores": cores(), "versions": versions()}
+    return {**found, "kernels": list(KERNELS), "cases": list(CASES)}
+
+
+def ceiling(size: int = 2048) -> Result:
+    """GFLOP/s of a large float32 matmul in the faster of NumPy's BLAS and XLA."""
+    import jax
+    import numpy as np
+
+    a = np.random.default_rng(0).standard_normal((size, size), np.float32)
+    on_device, multiply = jax.device_put(a), jax.jit(lambda a: a @ a)
+    ways = (lambda: multiply(on_device).block_until_ready(), lambda: a @ a)
+    fastest = min(statistics.median([_seconds(way) for _ in range(4)][1:]) for way in ways)
+    time.sleep(0.2)  # BLAS threads spin for a while, and would slow whatever is timed next
+    return {"gflops": 2 * size**3 / fastest / 1e9}

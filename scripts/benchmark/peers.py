@@ -1,0 +1,105 @@
+"""The same update in PyTorch, Flax and Keras. Each reuses one batch that is already on the device."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmark.workloads import Workload
+
+
+class Peer(NamedTuple):
+    run: Callable[[int], None]  # does that many updates and waits for them
+    peak_bytes: Callable[[], int | None] = lambda: None
+
+
+def program_bytes(compiled: Any) -> int | None:
+    """What a compiled JAX program holds while it runs."""
+    use = compiled.memory_analysis()
+    return (
+        use and use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    )
+
+
+def torch_peer(workload: Workload, cell: str, device: str = "cpu", half: bool = False) -> Peer:
+    import torch
+
+    on_gpu = device == "cuda"
+    if on_gpu:
+        torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's own layers use by default
+        torch.cuda.reset_peak_memory_stats()
+    kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[cell]
+    layers = torch.nn.ModuleList(kind(*stack, batch_first=True) for stack in workload.stacks()).to(device)
+    head = torch.nn.Linear(workload.sizes[-1], 1).to(device)
+    optimizer = torch.optim.Adam([*layers.parameters(), *head.parameters()], 1e-3, fused=on_gpu or None)
+    x, y = (torch.from_numpy(array).to(device) for array in workload.data().values())
+
+    def run(updates: int) -> None:
+        for _ in range(updates):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16, enabled=half):
+                h = x
+                for layer in layers:
+                    h, _ = layer(h)
+                loss = torch.nn.functional.mse_loss(head(h[:, -1]), y)
+            loss.backward()
+            optimizer.step()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return Peer(run, lambda: torch.cuda.max_memory_allocated() if on_gpu else None)
+
+
+def flax_peer(workload: Workload, cell: str) -> Peer:
+    import jax
+    import optax
+    from flax import nnx
+
+    rngs, kind = nnx.Rngs(0), {"lstm": nnx.OptimizedLSTMCell, "gru": nnx.GRUCell}[cell]
+    widths = [workload.inputs, *workload.sizes]
+    layers = [nnx.RNN(kind(inputs, size, rngs=rngs)) for inputs, size in zip(widths, workload.sizes, strict=False)]
+    graph, params, rest = nnx.split(nnx.List([*layers, nnx.Linear(widths[-1], 1, rngs=rngs)]), nnx.Param, ...)
+    optimizer = optax.adam(1e-3)
+
+    def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        *layers, head = nnx.merge(graph, params, rest, copy=True)
+        for layer in layers:
+            x = layer(x)
+        return ((head(x[:, -1]) - y) ** 2).mean()
+
+    # Flat lists spare every call the Python work of flattening an nnx.State.
+    state, structure = jax.tree.flatten((params, optimizer.init(params)))
+
+    def step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> list[jax.Array]:
+        params, moments = structure.unflatten(leaves)
+        updates, moments = optimizer.update(jax.grad(loss)(params, x, y), moments)
+        return jax.tree.leaves((optax.apply_updates(params, updates), moments))
+
+    x, y = jax.device_put(list(workload.data().values()))
+    compiled = jax.jit(step, donate_argnums=0).lower(state, x, y).compile()
+
+    def run(updates: int) -> None:
+        for _ in range(updates):
+            state[:] = compiled(state, x, y)
+        jax.block_until_ready(state)
+
+    return Peer(run, lambda: program_bytes(compiled))
+
+
+def keras_peer(workload: Workload, cell: str) -> Peer:
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    kind, last = {"lstm": keras.layers.LSTM, "gru": keras.layers.GRU}[cell], len(workload.sizes) - 1
+    layers = [kind(size, return_sequences=at < last) for at, size in enumerate(workload.sizes)]
+    model = keras.Sequential([keras.Input((workload.time, workload.inputs)), *layers, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(1e-3), "mse")
+    x, y = workload.data().values()
+
+    def run(updates: int) -> None:
+        for _ in range(updates):
+            model.train_on_batch(x, y)
+
+    return Peer(run)
+
+
+PEERS: dict[str, Callable[..., Peer]] = {"torch": torch_peer, "flax": flax_peer, "keras": keras_peer}
