@@ -51,7 +51,8 @@ CMAPSS = (
 )
 MNIST1D = Remote("greydanus/mnist1d/7878d96082/mnist1d_data.pkl", None)
 MNIST1D_COUNTS = {"train": 4000, "test": 1000}
-MNIST1D_SHA256 = "b09ad3e22c854bc5a1948b85c373aab653ceb38c9170f5ed05b7d054e4160db9"  # of x as float32 and y as int64, train then test
+# Of x as float32 and y as int64, train then test.
+MNIST1D_SHA256 = "b09ad3e22c854bc5a1948b85c373aab653ceb38c9170f5ed05b7d054e4160db9"
 
 
 def _verified(content: bytes, sha256: str | None, name: str) -> bytes:
@@ -91,7 +92,7 @@ def japanese_vowels(get: Getter, folder: Path | None) -> Files:
 
 
 def cmapss(get: Getter, folder: Path | None) -> Files:
-    """Saxena and Goebel, NASA. The files have no target, so `rul` is added: for a test engine, on its last cycle alone."""
+    """Saxena and Goebel, NASA. Adds the target `rul`: for a test engine, on its last cycle alone."""
     train, test, left = (get(each).decode() for each in CMAPSS)
     sensors = [*(f"setting{n}" for n in range(1, 4)), *(f"sensor{n}" for n in range(1, 22))]
 
@@ -158,12 +159,10 @@ def main(argv: list[str] | None = None) -> int:
     options = parser.parse_args(argv)
     for name in set(options.names) - set(DATASETS):
         parser.error(f"unknown data set {name!r}: choose from {', '.join(DATASETS)}")
-    status = 0
+    status, get = 0, local(options.folder) if options.folder else download
     for name in options.names or DATASETS:
         try:
-            for file, content in DATASETS[name](
-                local(options.folder) if options.folder else download, options.folder
-            ).items():
+            for file, content in DATASETS[name](get, options.folder).items():
                 path, partial = options.to / file, options.to / f"{file}.partial"
                 if path.exists() and path.suffix != ".npz" and path.read_bytes() != content:
                     raise FetchError(f"{path} exists with other content. Move it away first.")

@@ -41,10 +41,13 @@ class Worker(contextlib.AbstractContextManager):
         else:
             result = {"error": f"the process ended with status {self._process.wait()}"}
         if "error" in result:  # the device may be left in any state
-            self.__exit__()
+            self.close()
         return result
 
     def __exit__(self, *failure: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.communicate()

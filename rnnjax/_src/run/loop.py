@@ -72,7 +72,7 @@ class Loop:
         update = self.programs.updater(job, jax.block_until_ready(self.state))
         every = job.checkpoint_every if writer else None
         borders = dispatch_borders(
-            self.start, job.steps, self.programs.plan.steps_per_dispatch, [job.eval_every, *filter(None, [every])]
+            self.start, job.steps, self.programs.capacity(job), [job.eval_every, *filter(None, [every])]
         )
         saved_at = time.monotonic()
         with self.programs.training_loads(job, borders) as loads, Display(self.start, job.steps, job.batch) as display:

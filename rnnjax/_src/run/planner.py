@@ -158,7 +158,7 @@ def time_plan(job: Job, programs: Programs, updates: int, samples: int = SAMPLES
     """Median seconds per update of the real program on real batches, with a state of its own."""
     state = programs.init(job)
     update = programs.updater(job, state)
-    updates = min(updates, programs.plan.steps_per_dispatch)
+    updates = min(updates, programs.capacity(job))
     taken = []
     with programs.training_loads(job, range(0, (samples + 2) * updates, updates)) as loads:
         for load in loads:

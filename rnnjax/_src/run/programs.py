@@ -86,11 +86,15 @@ class Programs:
         hyper = self.placement.put(job.hyper)
         return self._program("init", job.dataset.splits["train"].layout, (hyper,), (REPLICATED,))(hyper)
 
+    def capacity(self, job: Job) -> int:
+        """The most updates in a dispatch, which never runs past an evaluation."""
+        return min(self.plan.steps_per_dispatch, job.eval_every)
+
     def _training_feed(self, job: Job) -> Feed:
         plan = self.plan
         slots = plan.devices * plan.micro_batches * plan.micro_batch
         examples = job.dataset.splits["train"]
-        return Feed(examples, job.batch, slots, plan.steps_per_dispatch, plan.devices, self._streamed, job.order_seed)
+        return Feed(examples, job.batch, slots, self.capacity(job), plan.devices, self._streamed, job.order_seed)
 
     def training_loads(
         self, job: Job, borders: Sequence[int] | np.ndarray

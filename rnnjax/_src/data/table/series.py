@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from rnnjax._src.data.table.calendar import read_times
+from rnnjax._src.data.table.calendar import find_frequency, read_times
 from rnnjax._src.data.table.reader import Table
 from rnnjax._src.spec.errors import DataError
 from rnnjax._src.spec.notes import note
@@ -52,8 +52,21 @@ def order_rows(table: Table, time: str | None, series: str | None, time_format: 
             f"{table.place(order[at + 1])}: the time {times[order[at]]} also stands at {table.place(order[at])}. {remedy}"
         )
     table = dataclasses.replace(table, frame=table.frame.take(order))
+    if time is not None and within.any():
+        _note_jumps(table, times[order], np.where(within, np.diff(clock[order]), np.nan))
     ordered = Series(table, np.r_[0, np.flatnonzero(~within) + 1, rows], times[order], time_format, ids)
     return ordered if time is not None else dataclasses.replace(ordered, times=pd.Index(ordered.positions()))
+
+
+def _note_jumps(table: Table, times: pd.Index, steps: np.ndarray) -> None:
+    """`steps` leads from each row to the next, and is NaN between series."""
+    trading_days = find_frequency(times[: np.argmax(np.isnan(np.r_[steps, np.nan])) + 1]) == "B"
+    jumps = np.flatnonzero(steps > (4.5 if trading_days else 1.5) * np.nanmedian(steps))
+    if len(jumps):
+        note(
+            f"{table.place(jumps[0] + 1)}: the time jumps from {times[jumps[0]]} to {times[jumps[0] + 1]} "
+            f"({len(jumps):,} such jumps in all). Rows count as consecutive steps all the same."
+        )
 
 
 def _number_series(table: Table, name: str) -> tuple[np.ndarray, pd.Index]:

@@ -1,0 +1,159 @@
+"""Checks and times every kernel on this machine's accelerator, beside PyTorch's cuDNN layers and Flax.
+
+python scripts/gpu_check.py             # under 8 minutes; prints one table and writes gpu_check.json
+python scripts/gpu_check.py --small     # one small shape, for a CPU or a first look
+
+Exit status 1 means that a kernel gave a wrong result or failed. A peer that fails is only reported.
+"""
+
+import argparse
+import concurrent.futures
+import itertools
+import json
+import queue
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmark.report import figure, markdown
+from benchmark.worker import Worker
+from benchmark.workloads import GATES, WORKLOADS
+
+Result = dict[str, Any]
+SMALL_WORKLOAD, SMALL_CASES = "4x6x3x8x8", 2
+PREPARING_SHARE = 0.5  # of the time; the rest is for timing, one candidate at a time
+MAX_PARALLEL = 12
+SAMPLE_SECONDS = 0.15
+
+
+class Candidate(NamedTuple):
+    name: str
+    function: str  # of benchmark.measure
+    options: dict[str, Any]
+
+
+def kernels_of(machine: Result) -> list[tuple[str, str, bool]]:
+    """(name in the table, kernel, in CUDA graphs). cuDNN synchronises its stream, which a graph cannot capture."""
+    plain = [(kernel, kernel, False) for kernel in machine["kernels"]]
+    captured = [(f"{each} + graphs", each, True) for each in machine["kernels"] if each not in ("cudnn", "fused")]
+    return plain + captured * (machine["platform"] == "gpu")
+
+
+def candidates_of(machine: Result) -> list[Candidate]:
+    """What matters most comes first, in case time runs out."""
+    if machine["platform"] == "gpu":
+        torch = {"library": "torch", "device": "cuda"}
+        peers = {"PyTorch cuDNN TF32": torch, "PyTorch cuDNN fp16": {**torch, "half": True}}
+    else:
+        peers = {"PyTorch CPU": {"library": "torch"}}
+    found = [Candidate(name, "peer", options) for name, options in {**peers, "Flax": {"library": "flax"}}.items()]
+    for precision, (name, kernel, graphs) in itertools.product(("float32", "bfloat16"), kernels_of(machine)):
+        options = {"kernel": kernel, "precision": precision, "cuda_graphs": graphs, "device": machine["platform"]}
+        found.append(Candidate(f"{name} {precision}", "candidate", options))
+    return found
+
+
+def run_all(requests: list[Result], processes: int, deadline: float, patience: float) -> list[Result]:
+    """One answer for each request. A failure or a hang costs that answer alone."""
+    workers = [Worker() for _ in range(processes)]
+    idle: queue.Queue[Worker] = queue.Queue()
+    for worker in workers:
+        idle.put(worker)
+
+    def answer(request: Result) -> Result:
+        if (left := deadline - time.monotonic()) < 1:
+            return {"skipped": "out of time"}
+        worker = idle.get()
+        result = worker.ask(timeout=min(left, patience), **request)
+        idle.put(worker)
+        return {"skipped": "out of time"} if "error" in result and time.monotonic() >= deadline else result
+
+    try:
+        with concurrent.futures.ThreadPoolExecutor(processes) as pool:
+            return list(pool.map(answer, requests))
+    finally:
+        for worker in workers:
+            worker.close()
+
+
+def cell_text(result: Result) -> str:
+    if "ms" not in result:
+        return "FAILED" if "error" in result else "not run" if "skipped" in result else "-"
+    peak = result.get("peak_bytes")
+    return figure(result["ms"]) + (f" ({peak / 2**20:,.0f})" if peak else "")
+
+
+def conformance_text(results: list[Result]) -> str:
+    ran = [each for each in results if "unsupported" not in each]
+    passed = sum(not each for each in ran)
+    return "-" if not ran else f"{passed}/{len(ran)}" + " FAILED" * any("error" in each for each in ran)
+
+
+def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str, Result]]) -> str:
+    rows, fastest = [], {}
+    for name, results in timings.items():
+        checks = conformance.get(name.rpartition(" ")[0], {}).values()
+        rows.append({"ms an update (peak MiB)": name, "conformance": conformance_text(list(checks))})
+        rows[-1] |= {column: cell_text(result) for column, result in results.items()}
+        side = "ours" if checks else name.partition(" ")[0]
+        for column, result in results.items():
+            if "ms" in result and not any("error" in each for each in checks):
+                fastest[side, column] = min(result["ms"], fastest.get((side, column), result["ms"]))
+    ratios = {
+        column: f"{fastest['PyTorch', column] / ms:.2f}x"
+        for (side, column), ms in fastest.items()
+        if side == "ours" and ("PyTorch", column) in fastest
+    }
+    return markdown([*rows, {"ms an update (peak MiB)": "our best against PyTorch's", **ratios}])
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--minutes", type=float, default=7.5, help="what does not fit is marked 'not run'")
+    parser.add_argument("--json", type=Path, default=Path("gpu_check.json"))
+    options, began = parser.parse_args(argv), time.monotonic()
+    with Worker() as worker:
+        machine = worker.ask("machine", timeout=120)
+    if "error" in machine:
+        sys.exit(f"JAX does not start: {machine['error']}")
+    print(f"device: {machine['hardware']}" + ": no accelerator was found" * (machine["platform"] == "cpu"), flush=True)
+
+    cases = machine["cases"][: SMALL_CASES if options.small else None]
+    checks = {
+        (name, case): {"function": "conformance", "kernel": kernel, "case": case, "cuda_graphs": graphs}
+        for case, (name, kernel, graphs) in itertools.product(cases, kernels_of(machine))
+    }
+    shapes = list(itertools.product(GATES, [SMALL_WORKLOAD] if options.small else WORKLOADS))
+    runs = {
+        (each.name, f"{cell} {workload}"): {
+            "function": each.function,
+            "cell": cell,
+            "workload": workload,
+            **each.options,
+        }
+        for each, (cell, workload) in itertools.product(candidates_of(machine), shapes)
+    }
+    # Compiling takes far longer than timing, so it is done in parallel, into the cache, along with the checks.
+    compiles = [{**run, "seconds": 0} for run in runs.values() if run["function"] == "candidate"]
+    processes, seconds = min(max(machine["cores"] * 3 // 4, 2), MAX_PARALLEL), 60 * options.minutes
+    checked = run_all([*checks.values(), *compiles], processes, began + PREPARING_SHARE * seconds, patience=90)
+    timed = run_all([{**run, "seconds": SAMPLE_SECONDS} for run in runs.values()], 1, began + seconds, patience=60)
+
+    report: Result = {"machine": machine, "conformance": {}, "timings": {}, "seconds": time.monotonic() - began}
+    wrong = False
+    for part, requests, results in (("conformance", checks, checked), ("timings", runs, timed)):
+        for ((name, column), request), result in zip(requests.items(), results, strict=False):
+            report[part].setdefault(name, {})[column] = result
+            if "error" in result:
+                print(f"{name}, {column}: {result['error']}", file=sys.stderr)
+                wrong |= request["function"] != "peer"
+    options.json.write_text(json.dumps(report, indent=2))
+    print(table(report["timings"], report["conformance"]))
+    print(f"Took {report['seconds']:.0f} s. '-' is unsupported; every reason is in {options.json}.")
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+import time
+
+import gpu_check
+import pytest
+from benchmark.workloads import Workload
+
+from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.config import Config
+from rnnjax._src.run.cost import trace_cost
+
+
+@pytest.mark.parametrize("cell, gates", [("lstm", 4), ("gru", 3)])
+def test_the_flop_count_agrees_with_the_traced_model(cell, gates):
+    workload = Workload.named("2x5x3x8x8x4")
+    job = build_job(Config.load(workload.config(cell, 1)), workload.data())
+    data_gradient, head = 2 * 2 * 5 * 3 * gates * 8, 2 * 6 * 4
+    assert 2 * trace_cost(job.parts, job.dataset.splits["train"]).flops == workload.flops(cell) + data_gradient + head
+
+
+def test_a_failing_candidate_costs_only_its_own_result():
+    requests = [{"function": "no_such_measurement"}, {"function": "machine"}]
+    failed, answered = gpu_check.run_all(requests, 1, time.monotonic() + 300, patience=300)
+    assert "AttributeError" in failed["error"] and "scan" in answered["kernels"]
+    assert gpu_check.run_all(requests, 1, time.monotonic(), patience=1) == [{"skipped": "out of time"}] * 2
+
+
+def test_a_kernel_that_fails_conformance_does_not_count_as_our_best():
+    timings = {
+        "PyTorch cuDNN TF32": {"a": {"ms": 6.0}},
+        "scan float32": {"a": {"ms": 3.0}},
+        "cudnn float32": {"a": {"ms": 1.0}},
+    }
+    text = gpu_check.table(timings, {"scan": {"case": {}}, "cudnn": {"case": {"error": "it is off"}}})
+    assert "2.00x" in text and "0/1 FAILED" in text
+
+
+def test_a_gpu_gets_every_kernel_in_both_precisions_beside_cudnn():
+    names = [each.name for each in gpu_check.candidates_of({"platform": "gpu", "kernels": ["scan", "cudnn"]})]
+    assert {"PyTorch cuDNN fp16", "Flax", "scan + graphs bfloat16", "cudnn float32"} <= set(names)
