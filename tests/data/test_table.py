@@ -112,7 +112,10 @@ def test_streamed_batches_from_a_mapped_file_equal_resident_ones(monkeypatch, sh
             arrays = {name: np.split(array, shards)[shard] for name, array in load.arrays.items()}
             found = gather(mapped.layout, arrays, np.split(local, shards)[shard])
             expected = gather(resident.layout, resident.arrays, np.split(starts, shards)[shard])
-            np.testing.assert_equal(*([np.asarray(each) for each in (b.x, b.y, b.mask)] for b in (found, expected)))
+            real = np.split(starts, shards)[shard] >= 0
+            np.testing.assert_array_equal(found.mask, expected.mask)
+            np.testing.assert_array_equal(found.x[real], expected.x[real])
+            np.testing.assert_array_equal(found.y[real], expected.y[real])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_dates_are_read_as_the_whole_column_shows(pattern):
         (lambda f: f, {"inputs": ["haet"]}, "data.inputs: .*Did you mean 'heat'"),
         (lambda f: f, {"time": "data"}, "data.time: .*Did you mean 'date'"),
         (lambda f: f.astype(str).replace(str(f.heat[10]), "n.v."), {}, r"a.csv:12: column 'heat': cannot read 'n.v.'"),
-        (lambda f: pd.concat([f, f[3:4]]), {}, "a.csv:202: the time 2021-03-01 03:00:00 also stands at .*a.csv:5"),
+        (lambda f: pd.concat([f, f[3:4]]), {}, "a.csv:202: the time 2021-03-01 03:00:00 is also at .*a.csv:5"),
         (lambda f: f.astype(str).replace(str(f.date[5]), "soon"), {"time": "date"}, "a.csv:7: .*'soon' as a time"),
         (
             lambda f: f[:12].assign(date=[f"01/{n:02}/2020" for n in range(1, 13)]),

@@ -61,7 +61,7 @@ LAYERS = [
 
 
 @pytest.mark.parametrize(
-    "layers, pooling", zip(list(itertools.permutations(LAYERS))[::23], itertools.cycle(["last", "mean", "max"]))
+    "layers, pooling", list(zip(list(itertools.permutations(LAYERS))[::23], itertools.cycle(["last", "mean", "max"])))
 )
 def test_padding_does_not_change_outputs_in_any_order_of_layers(layers, pooling):
     run = model(list(layers), pooling)

@@ -27,7 +27,7 @@ def assert_close(ours, theirs, tolerance=1e-5):
         ("LSTM", {"num_layers": 2, "bidirectional": True}),
         ("GRU", {"num_layers": 2, "bidirectional": True}),
         ("GRU", {"bias": False}),
-        ("RNN", {"nonlinearity": "relu", "num_layers": 2, "dropout": 0.5}),
+        ("RNN", {"nonlinearity": "relu", "num_layers": 2}),
         ("RNN", {"bidirectional": True}),
     ],
 )

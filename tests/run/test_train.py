@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import rnnjax
 from rnnjax._src.run.loop import dispatch_borders
 
-NOISE = {**sequences(), "y": np.random.default_rng(1).normal(size=40)}  # nothing to learn, so validation gets worse
+# The held-out targets are the opposite of what training teaches, so validation gets worse.
+MISLEADING = {**sequences(), "y": (sequences()["y"] - 150) * np.where(np.arange(40) < 28, 1, -1)}
 
 
 def records(folder):
@@ -21,23 +22,25 @@ def records(folder):
 
 
 def test_the_best_validation_weights_are_kept_and_score_the_test(tmp_path):
-    run = rnnjax.train(config(train={"steps": 120}), data=NOISE, out=tmp_path)
+    run = rnnjax.train(config(train={"steps": 120}), data=MISLEADING, out=tmp_path)
     best = min(records(tmp_path), key=lambda record: record["val"]["loss"])
     assert run.summary["best_step"] == best["step"] < 120 and run.summary["val"] == best["val"]
-    assert_same_params(run.params, rnnjax.train(config(train={"steps": best["step"]}), data=NOISE).params)
+    assert_same_params(run.params, rnnjax.train(config(train={"steps": best["step"]}), data=MISLEADING).params)
     assert_same_params(rnnjax.load(tmp_path).params, run.params)
-    assert run.summary["test"]["mse"] == pytest.approx(((run.predict(NOISE["x"]) - NOISE["y"])[32:] ** 2).mean(), 1e-4)
+    assert run.summary["test"]["mse"] == pytest.approx(
+        ((run.predict(MISLEADING["x"]) - MISLEADING["y"])[32:] ** 2).mean(), 1e-4
+    )
 
 
 def test_early_stopping_ends_the_run_and_a_resume_does_not_go_past_it(tmp_path):
     settings = config(train={"steps": 4000, "patience": 3})
-    summary = rnnjax.train(settings, data=NOISE, out=tmp_path).summary
+    summary = rnnjax.train(settings, data=MISLEADING, out=tmp_path).summary
     assert summary["steps"] == summary["best_step"] + 3 * 4
-    assert rnnjax.train(settings, data=NOISE, out=tmp_path, resume=True).summary == summary
+    assert rnnjax.train(settings, data=MISLEADING, out=tmp_path, resume=True).summary == summary
 
 
 def test_epochs_count_the_padded_last_batch():
-    assert rnnjax.train(config(), data=NOISE, overrides=["train.epochs=3"]).summary["steps"] == 3 * 4
+    assert rnnjax.train(config(), data=MISLEADING, overrides=["train.epochs=3"]).summary["steps"] == 3 * 4
 
 
 def test_a_moved_run_predicts_without_its_training_file(tmp_path):
@@ -53,9 +56,9 @@ def test_a_moved_run_predicts_without_its_training_file(tmp_path):
 
 def test_tensorboard_reads_what_was_logged_and_forgets_what_a_resume_repeats(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    rnnjax.train(config(train={"steps": 200, "checkpoint_every": 100}), data=NOISE, out=tmp_path)
+    rnnjax.train(config(train={"steps": 200, "checkpoint_every": 100}), data=MISLEADING, out=tmp_path)
     shutil.rmtree(tmp_path / "checkpoints" / "200")
-    rnnjax.train(config(train={"steps": 200}), data=NOISE, out=tmp_path, resume=True)
+    rnnjax.train(config(train={"steps": 200}), data=MISLEADING, out=tmp_path, resume=True)
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("val/loss")
     assert [each.step for each in logged] == [each["step"] for each in records(tmp_path)] == list(range(4, 201, 4))
     np.testing.assert_allclose(
@@ -65,10 +68,10 @@ def test_tensorboard_reads_what_was_logged_and_forgets_what_a_resume_repeats(tmp
 
 def test_each_program_compiles_once_and_nothing_is_left_behind(tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.chdir(tmp_path)
-    rnnjax.train(config(), data=NOISE)
+    rnnjax.train(config(), data=MISLEADING)
     settings, threads = dict(jax.config.values), threading.active_count()
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        rnnjax.train(config(train={"steps": 23, "eval_every": 5}, execution={"steps_per_dispatch": 3}), data=NOISE)
+        rnnjax.train(config(train={"steps": 23, "eval_every": 5}, execution={"steps_per_dispatch": 3}), data=MISLEADING)
     compiled = [
         record.getMessage().split()[1] for record in caplog.records if record.getMessage().startswith("Compiling")
     ]
@@ -91,7 +94,7 @@ def test_each_program_compiles_once_and_nothing_is_left_behind(tmp_path, monkeyp
 )
 def test_what_this_machine_cannot_do_is_an_error_that_leaves_no_directory(tmp_path, execution, words):
     with pytest.raises(rnnjax.ConfigError, match=words):
-        rnnjax.train(config(execution=execution), data=NOISE, out=tmp_path / "a")
+        rnnjax.train(config(execution=execution), data=MISLEADING, out=tmp_path / "a")
     assert not list(tmp_path.iterdir())
 
 

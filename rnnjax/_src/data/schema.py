@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from rnnjax._src.spec.base import Spec
+from rnnjax._src.spec.errors import ConfigError
 
 
 class Goal(Spec):
@@ -18,6 +19,10 @@ class Goal(Spec):
     warmup: int = 0
     tokens: bool = False  # the model starts with an embedding
     vocab: int | None = None
+
+    def check_warmup(self, steps: int) -> None:
+        if self.warmup >= steps:
+            raise ConfigError(f"task.warmup: {self.warmup} leaves none of the {steps} steps to score. Lower it.")
 
 
 class Scaler(Spec):

@@ -120,7 +120,7 @@ def _targets(data: Sequences, goal: Goal) -> tuple[np.ndarray, np.ndarray]:
                 f"{origin}: y must be [N, {goal.horizon or 'horizon'}, targets], but is {shape}. Check task.horizon."
             )
     elif goal.per_step:
-        steps = x.shape[1]
+        goal.check_warmup(steps := x.shape[1])
         if y.ndim > 3 or shape[1:2] != [steps]:
             raise DataError(f"{origin}: with task.per_step, y must be [{len(x)}, {steps}, ...] like x, but is {shape}.")
     else:

@@ -29,7 +29,7 @@ class Placement:
     ) -> Any:
         """Runs `function` on each device's shard. Sums over devices are the function's own business."""
         if self.axis is not None:
-            # With check_vma the gradient of a replicated parameter would be summed in every micro-batch, and again by us.
+            # With check_vma a replicated parameter's gradient would be summed in every micro-batch, and again by us.
             function = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_spec, check_vma=False)
         in_shardings = tuple(map(self.sharding, in_specs))
         return jax.jit(function, in_shardings=in_shardings, out_shardings=self.sharding(out_spec), **options)

@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +58,20 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
+@contextlib.contextmanager
+def _abandoned_reads_ignored() -> Iterator[None]:
+    """When one array fails, orbax closes its event loop under the others, and each then prints a traceback."""
+    before = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if "loop is closed" in str(event.exc_value) else before(event)
+    try:
+        yield
+    except Exception:
+        time.sleep(0.2)  # lets them end
+        raise
+    finally:
+        sys.unraisablehook = before
+
+
 def _read(folder: Path, step: int) -> Snapshot:
     manifest = json.loads((folder / str(step) / "manifest" / "metadata").read_text())
     with contextlib.closing(ocp.Checkpointer(ocp.StandardCheckpointHandler())) as reader:
@@ -75,7 +90,7 @@ def read_latest(folder: Path) -> Snapshot | None:
     steps = saved_steps(folder)
     for step in reversed(steps):
         try:
-            with _quiet():
+            with _quiet(), _abandoned_reads_ignored():
                 return _read(folder.absolute(), step)
         except Exception as error:  # damage surfaces as almost any type
             reason = str(error).partition("\n")[0][:120] or type(error).__name__

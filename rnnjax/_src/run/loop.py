@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -28,9 +29,7 @@ def dispatch_borders(start: int, stop: int, size: int, intervals: list[int]) -> 
     """Steps from `start` to `stop`, at most `size` apart, that include every multiple of each interval."""
     stops = [np.arange((start // every + 1) * every, stop, every) for every in intervals]
     fixed = np.unique(np.concatenate([[start, stop], *stops])).tolist()
-    return np.concatenate([*(np.arange(a, b, size) for a, b in zip(fixed, fixed[1:], strict=False)), [stop]]).astype(
-        int
-    )
+    return np.concatenate([*(np.arange(a, b, size) for a, b in itertools.pairwise(fixed)), [stop]]).astype(int)
 
 
 def _to_host(arrays: dict[str, Array]) -> Arrays:

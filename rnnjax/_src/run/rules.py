@@ -50,7 +50,7 @@ class Rules:
         wanted = self.execution.mesh.data
         if wanted > len(self.devices):
             raise ConfigError(
-                f"execution.mesh.data: {wanted} devices are asked for, but JAX finds {len(self.devices)}. Use -1 for all."
+                f"execution.mesh.data: {wanted} devices are asked for, but there are {len(self.devices)}. Use -1."
             )
         return min(len(self.devices) if wanted == -1 else wanted, self.batch)
 

@@ -76,8 +76,6 @@ class Task(Generic[SpecT]):
         """The targets, and which of them count."""
         assert batch.y is not None and batch.mask is not None
         steps = batch.mask.shape[1]
-        if self._warmup >= steps:
-            raise ConfigError(f"task.warmup: {self._warmup} leaves none of the {steps} steps to learn from. Lower it.")
         return batch.y, batch.mask & (jnp.arange(steps) >= self._warmup)[:, None] if self._warmup else batch.mask
 
     def loss(self, output: Output, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:

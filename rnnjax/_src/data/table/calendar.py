@@ -67,7 +67,7 @@ def find_frequency(times: pd.Index) -> str | None:
     if step >= 28 * _DAY and (times.is_month_end.all() or times.day.nunique() == 1):
         months = int(pd.Series(times.year * 12 + times.month).diff().mode()[0])
         return f"{months}{'ME' if times.is_month_end.all() else _MONTHS}"
-    if step == _DAY and len(times) > 10 and (times.dayofweek < 5).all():
+    if step == _DAY and len(times) > 10 and (times.day_of_week < 5).all():
         return "B"
     return f"{step.days}D" if step % _DAY == pd.Timedelta(0) else to_offset(step).freqstr
 

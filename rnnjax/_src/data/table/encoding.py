@@ -134,15 +134,11 @@ def encode(series: Series, schema: Schema, labelled: bool) -> dict[str, np.ndarr
         labels, present = table.labels(name, "data.inputs")
         codes = pd.Index(levels).get_indexer(labels.astype(str))
         if len(unseen := np.unique(labels[present & (codes < 0)])):
-            note(
-                f"{table.origin}: column {name!r}: {unseen.tolist()[:10]} were not in training and count as no category."
-            )
+            note(f"{table.origin}: column {name!r}: {unseen.tolist()[:10]} were not in training; they get no category.")
         arrays["codes"][:, at] = filled(name, codes, present, -1)
     if labelled:
         arrays["observed"] = np.stack([observed[name] for name in schema.targets], axis=1)
     if gaps:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
-        note(
-            f"{table.origin}: missing values: {counts}. Inputs are filled from the past; missing targets are not scored."
-        )
+        note(f"{table.origin}: missing values: {counts}. Inputs are filled from the past; targets are not scored.")
     return arrays

@@ -49,7 +49,7 @@ def order_rows(table: Table, time: str | None, series: str | None, time_format: 
     for at in np.flatnonzero(within & (np.diff(clock[order]) == 0))[:1]:
         remedy = "Remove one." if series else "Remove one, or name the column that tells series apart in data.series."
         raise DataError(
-            f"{table.place(order[at + 1])}: the time {times[order[at]]} also stands at {table.place(order[at])}. {remedy}"
+            f"{table.place(order[at + 1])}: the time {times[order[at]]} is also at {table.place(order[at])}. {remedy}"
         )
     table = dataclasses.replace(table, frame=table.frame.take(order))
     if time is not None and within.any():

@@ -97,7 +97,8 @@ def _scored_rows(spec: "TableSpec", schema: Schema, goal: Goal) -> tuple[int, in
     """The rows of an example whose targets count, from its start."""
     if schema.horizon:
         return spec.window, spec.window + schema.horizon
-    return min(goal.warmup, spec.window - 1) if goal.per_step else spec.window - 1, spec.window
+    goal.check_warmup(spec.window)
+    return goal.warmup if goal.per_step else spec.window - 1, spec.window
 
 
 def all_windows(spec: "TableSpec", schema: Schema, goal: Goal, series: Series) -> Examples:
@@ -110,9 +111,7 @@ def all_windows(spec: "TableSpec", schema: Schema, goal: Goal, series: Series) -
             "Give more rows, or train with a lower data.window or task.horizon."
         )
     if short := int((lengths < stop).sum()):
-        note(
-            f"{origin}: {short:,} of {len(lengths):,} series are shorter than one example ({stop} rows) and are not used."
-        )
+        note(f"{origin}: {short:,} of {len(lengths):,} series are under {stop} rows, one example, and are not used.")
     position = series.positions()
     starts = np.flatnonzero((position + stop <= np.repeat(lengths, lengths)) & (position % spec.stride == 0))
     seen = np.r_[0, np.cumsum(arrays["observed"].any(1))]
