@@ -44,7 +44,7 @@ def candidates_of(machine: Result) -> list[Candidate]:
     """What matters most comes first, in case time runs out."""
     if machine["platform"] == "gpu":
         torch = {"library": "torch", "device": "cuda"}
-        peers = {"PyTorch cuDNN TF32": torch, "PyTorch cuDNN fp16": {**torch, "half": True}}
+        peers: dict[str, Result] = {"PyTorch cuDNN TF32": torch, "PyTorch cuDNN fp16": {**torch, "half": True}}
     else:
         peers = {"PyTorch CPU": {"library": "torch"}}
     found = [Candidate(name, "peer", options) for name, options in {**peers, "Flax": {"library": "flax"}}.items()]
@@ -91,7 +91,8 @@ def conformance_text(results: list[Result]) -> str:
 
 
 def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str, Result]]) -> str:
-    rows, fastest = [], {}
+    rows = []
+    fastest: dict[tuple[str, str], float] = {}
     for name, results in timings.items():
         checks = conformance.get(name.rpartition(" ")[0], {}).values()
         rows.append({"ms an update (peak MiB)": name, "conformance": conformance_text(list(checks))})

@@ -103,7 +103,8 @@ def conformance(kernel: str, case: str, cuda_graphs: bool) -> Result:
 def machine() -> Result:
     from rnnjax._src.ops.conformance import CASES
     from rnnjax._src.ops.dispatch import KERNELS
-    from rnnjax._src.run.devices import cores, describe, find_devices, versions
+    from rnnjax._src.ops.native import cores
+    from rnnjax._src.run.devices import describe, find_devices, versions
 
     devices = find_devices("auto")
     found = {"platform": devices[0].platform, "hardware": describe(devices), "cores": cores(), "versions": versions()}

@@ -61,7 +61,7 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     optimizer = optax.adam(1e-3)
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        *layers, head = nnx.merge(graph, params, rest, copy=True)
+        *layers, head = list(nnx.merge(graph, params, rest, copy=True))
         for layer in layers:
             x = layer(x)
         return ((head(x[:, -1]) - y) ** 2).mean()
@@ -70,7 +70,7 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     state, structure = jax.tree.flatten((params, optimizer.init(params)))
 
     def step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> list[jax.Array]:
-        params, moments = structure.unflatten(leaves)
+        params, moments = jax.tree.unflatten(structure, leaves)
         updates, moments = optimizer.update(jax.grad(loss)(params, x, y), moments)
         return jax.tree.leaves((optax.apply_updates(params, updates), moments))
 

@@ -8,10 +8,12 @@ from flax import nnx
 from hypothesis import strategies as st
 
 from rnnjax import Config
+from rnnjax._src.nn.cells import GRUCell, LSTMCell
 from rnnjax._src.nn.conv import Conv1DSpec
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import Ends, Network
 from rnnjax._src.nn.pooling import pool
+from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.stepwise import LayerNorm
 from rnnjax._src.ops.sequence import Seq
 
@@ -77,9 +79,12 @@ def test_pooling_sees_only_valid_steps(how, reduce):
     np.testing.assert_allclose(pool(Seq(X, LENGTHS), how)[:, 0], expected, atol=1e-6)
 
 
-def test_last_pooling_takes_each_direction_at_its_own_end():
-    expected = np.stack([X[np.arange(3), LENGTHS - 1, 0], X[:, 0, 1]], axis=1)
-    np.testing.assert_array_equal(pool(Seq(X, LENGTHS), "last", bidirectional=True)[:, 0], expected)
+@pytest.mark.parametrize("cell", [LSTMCell, GRUCell, type("Custom", (GRUCell,), {})])
+def test_last_pooling_takes_each_direction_at_its_own_end(cell):
+    layer = Recurrent("a", cell, 2, 3, 2, True, nnx.Rngs(0))
+    seq, carry = layer(Seq(X, LENGTHS), None, Context())
+    expected = np.concatenate([seq.values[np.arange(3), LENGTHS - 1, :3], seq.values[:, 0, 3:]], axis=1)
+    np.testing.assert_array_equal(layer.last_outputs(seq, carry)[:, 0], expected)
 
 
 def test_layer_norm_matches_its_formula():

@@ -47,7 +47,7 @@ def fingerprint(arrays: Iterable[np.ndarray]) -> str:
         array = array.astype(str) if array.dtype == object else array
         digest.update(f"{array.dtype}{array.shape}".encode())
         for rows in chunks(len(array), array[:1].size):
-            digest.update(np.ascontiguousarray(array[rows]).view(np.uint8))
+            digest.update(np.ascontiguousarray(array[rows]).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -35,7 +35,7 @@ class GatedCell(Cell):
     """A built-in cell: its equations live in `ops`, beside the kernels that compute them faster."""
 
     def __init__(self, formula: equations.Gated, inputs: int, size: int, rngs: nnx.Rngs) -> None:
-        self.formula: Any = formula
+        self.formula = formula
         self.w = nnx.Param(uniform(rngs, (inputs, formula.gates * size), size))
         self.u = nnx.Param(uniform(rngs, (size, formula.gates * size), size))
         self.b = nnx.Param(jnp.zeros(formula.gates * size, jnp.float32))

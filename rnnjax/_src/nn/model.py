@@ -48,7 +48,10 @@ class Model(nnx.Module):
             with jax.named_scope(name):
                 seq, carried[name] = layer(seq, None if carry is None else carry[name], ctx)
             if self.pooling is not None and at == self.pool_after:
-                seq = Seq(pool(seq, self.pooling, isinstance(layer, Recurrent) and layer.directions == 2))
+                if self.pooling == "last" and isinstance(layer, Recurrent):
+                    seq = Seq(layer.last_outputs(seq, carried[name]))
+                else:
+                    seq = Seq(pool(seq, self.pooling))
         return seq, carried
 
 
@@ -60,7 +63,9 @@ class Network:
         self.rates = {f"{spec.name}.{key}": rate for spec in specs for key, rate in spec.rates().items() if rate}
         self._graph, state = nnx.split(nnx.eval_shape(lambda: Model(specs, ends, nnx.Rngs(0))))
         names = [*(spec.name for spec in specs), "head"]
-        self._names = ["/".join([names[path[1]], *map(str, path[2:])]) for path, _ in nnx.to_flat_state(state)]
+        self._names = [
+            "/".join([names[int(str(path[1]))], *map(str, path[2:])]) for path, _ in nnx.to_flat_state(state)
+        ]
         leaves, self._structure = jax.tree.flatten(state)
         self.shapes = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in zip(self._names, leaves, strict=True)
@@ -71,4 +76,6 @@ class Network:
         return dict(zip(self._names, jax.tree.leaves(state), strict=True))
 
     def bind(self, params: Params) -> Model:
-        return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._names]), copy=True)
+        return nnx.merge(
+            self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self._names]), copy=True
+        )

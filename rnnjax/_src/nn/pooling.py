@@ -16,14 +16,10 @@ def last_valid(seq: Seq) -> Float[Array, "batch 1 dim"]:
     return jnp.take_along_axis(seq.values, jnp.maximum(seq.lengths - 1, 0)[:, None, None], axis=1)
 
 
-def pool(seq: Seq, how: Pooling, bidirectional: bool = False) -> Float[Array, "batch 1 dim"]:
+def pool(seq: Seq, how: Pooling) -> Float[Array, "batch 1 dim"]:
     x, valid = seq.values, seq.valid()
     if how == "last":
-        if not bidirectional:
-            return last_valid(seq)
-        # The backward half has seen the whole sequence at the first step, not at the last.
-        half = x.shape[-1] // 2
-        return jnp.concatenate([last_valid(seq)[..., :half], x[:, :1, half:]], axis=-1)
+        return last_valid(seq)
     if valid is None:
         return x.mean(1, keepdims=True) if how == "mean" else x.max(1, keepdims=True)
     steps = valid.sum(1)[:, None, None]

@@ -4,10 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from rnnjax._src.nn.cells import CELLS, Cell, equations_of
 from rnnjax._src.nn.layer import LAYERS, Context, Layer, LayerSpec
+from rnnjax._src.nn.pooling import last_valid
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.equations import Gated
 from rnnjax._src.ops.kernel import Masks, Problem, StackCarry
@@ -43,6 +47,13 @@ class Recurrent(Layer):
     def cells(self) -> list[list[Cell]]:
         """Indexed [layer][direction]."""
         return [[getattr(self, each) for each in names] for names in self._cell_names()]
+
+    def last_outputs(self, seq: Seq, carry: StackCarry) -> Float[Array, "batch 1 outputs"]:
+        """Each direction's output where its pass ends: going backwards, that is the first step."""
+        if isinstance(equations_of(self.cells()[-1][0])[0], Gated):
+            # The carry holds it, and then the gradient of all the other outputs need not be written out as zeros.
+            return jnp.concatenate([jax.tree.leaves(each)[0] for each in carry[-1]], axis=-1)[:, None]
+        return jnp.concatenate([last_valid(seq)[..., : self.size], seq.values[:, :1, self.size :]], axis=-1)
 
     def _masks(self, time: int, ctx: Context) -> Masks:
         between, recurrent = f"{self.name}.dropout", f"{self.name}.recurrent_dropout"

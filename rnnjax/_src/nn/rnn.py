@@ -156,13 +156,15 @@ class RNN(nnx.Module):
                 f"RNN: carry must have the shapes {jax.tree.map(lambda leaf: list(leaf.shape), fresh)}, indexed "
                 "[layer][direction]. Pass what an earlier call with this batch size returned, or None."
             )
-        return structure.unflatten([jnp.asarray(leaf, like.dtype) for leaf, like in zip(given, wanted, strict=True)])
+        return jax.tree.unflatten(
+            structure, [jnp.asarray(leaf, like.dtype) for leaf, like in zip(given, wanted, strict=True)]
+        )
 
 
 def _cell_maker(cell: str | type[Cell], activation: str | None) -> Callable[..., Cell]:
     if not (isinstance(cell, type) and issubclass(cell, Cell)) and cell not in CELLS:
         raise ConfigError(f"RNN: unknown cell {cell!r}. {suggest(cell, CELLS)}")
-    make_cell = CELLS[cell] if isinstance(cell, str) else cell
+    make_cell: Callable[..., Cell] = CELLS[cell] if isinstance(cell, str) else cell
     if activation is None:
         return make_cell
     if cell != "rnn" or activation not in ("tanh", "relu"):

@@ -47,6 +47,11 @@ class Gated:
     def initial_carry(self, weights: Weights, batch: int) -> Carry:
         return jnp.zeros((batch, weights["u"].shape[0]), weights["u"].dtype)
 
+    def step(
+        self, weights: Weights, carry: Carry, z: Array, keep: Array | None, dtype: DTypeLike
+    ) -> tuple[Carry, Array]:
+        raise NotImplementedError
+
     def recurrent(self, weights: Weights, h: Array, keep: Array | None, dtype: DTypeLike) -> Array:
         return matmul(h if keep is None else h * keep, weights["u"], dtype)
 

@@ -126,6 +126,7 @@ void multiply_tile(const Left& left, const Right& right, Int depth, float* out, 
   const float *a = left.data, *b = right.data;
   UNROLL for (int i = 0; i < Rows; ++i)
     UNROLL for (int j = 0; j < Vectors * kLanes; j += kLine) __builtin_prefetch(out + i * stride + j, 1);
+#pragma GCC unroll 2
   for (Int k = 0; k < depth; ++k, a += left.k_stride, b += right.k_stride) {
     if (Rows > 3) __builtin_prefetch(upcoming + (b - right.data), 0, 2);
     if (k < count) __builtin_prefetch(wanted[k], 0, 2);

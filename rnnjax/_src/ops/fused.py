@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +91,7 @@ def _layer(settings: _Settings, operands: _Operands) -> Outputs:
 
 
 def _layer_forward(settings: _Settings, primals: Any) -> tuple[Outputs, Any]:
-    operands = _Operands(*(None if each is None else each.value for each in primals))
+    operands = _Operands._make(None if each is None else each.value for each in primals)
     outputs, saved = _forward(settings, operands, save=True)
     # Residuals must be arrays, so whether x needs a gradient travels in their structure.
     return outputs, (operands, outputs[0], saved, () if primals.x.perturbed else None)
@@ -137,10 +136,6 @@ def _run_pass(settings: _Settings, job: Pass) -> tuple[Array, Carry]:
     return y, (h, c) if is_lstm else h
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Fused:
     """LSTM, GRU and Elman in float32 on a CPU. Reverse mode only, and first derivatives only.
@@ -165,7 +160,7 @@ class Fused:
         self, problem: Problem, weights: StackWeights, seq: Seq, carry: StackCarry, masks: Masks
     ) -> tuple[Array, StackCarry]:
         native.unavailable()  # registers the handler, for a caller that did not ask `unsupported` first
-        threads = self.threads or _usable_cores()
+        threads = self.threads or native.cores()
 
         def run_layer(passes: list[Pass]) -> LayerResult:
             return [_run_pass(_Settings(problem.cell, bool(back), threads), job) for back, job in enumerate(passes)]

@@ -87,6 +87,10 @@ def _cache_key(command: Sequence[str]) -> str:
     return _digest(SOURCE.read_bytes() + repr((facts, cpu_identity())).encode())
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cpu_identity() -> str:
     """Machines that share a home folder must not share a library unless their CPUs are alike."""
     fields = []

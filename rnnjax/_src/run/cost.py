@@ -12,8 +12,8 @@ import numpy as np
 from rnnjax._src.data.examples import Examples, gather
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.ops.kernel import Problem
+from rnnjax._src.ops.native import cores
 from rnnjax._src.run.assembly import Parts
-from rnnjax._src.run.devices import cores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from rnnjax._src.ops.native import cores
 from rnnjax._src.spec.errors import ConfigError
 
 MAX_CORE_DEVICES = 16  # each holds a copy of the weights
@@ -26,10 +27,6 @@ def find_devices(wanted: str) -> list[jax.Device]:
             f"execution.device: JAX finds no {wanted.upper()} here, only {jax.default_backend()}. {remedy}; "
             "make sure that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it, or set execution.device: auto."
         ) from None
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _cores_split = False

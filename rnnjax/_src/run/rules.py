@@ -8,9 +8,10 @@ import jax
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.ops.dispatch import KERNELS, choose_kernel
 from rnnjax._src.ops.kernel import Problem
+from rnnjax._src.ops.native import cores
 from rnnjax._src.run.config import ExecutionSpec, parse_bytes
 from rnnjax._src.run.cost import Cost
-from rnnjax._src.run.devices import are_split_cores, cores, describe, free_bytes
+from rnnjax._src.run.devices import are_split_cores, describe, free_bytes
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.spec.errors import ConfigError
 
@@ -19,8 +20,9 @@ MAX_STEPS_PER_DISPATCH = 1000
 LOAD_BYTES = 32 * 2**20
 # Activations of one micro-batch on a CPU. The fused kernel tiles for the cache by itself, and only wants its
 # buffers kept modest; XLA's loops want everything in cache.
-FUSED_TILE_BYTES, SCAN_TILE_BYTES = 128 * 2**20, 8 * 2**20
-MIN_ROWS_PER_CORE = 48
+FUSED_TILE_BYTES, SCAN_TILE_BYTES = 32 * 2**20, 8 * 2**20
+FUSED_ROWS_PER_CORE, SCAN_ROWS_PER_CORE = 96, 32  # fewer would not repay reading the weights
+EVAL_BYTES = 128 * 2**20
 MIN_SHARDED_SECONDS = 2e-3
 MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
 _LIKELIEST_FIRST = {
@@ -89,7 +91,7 @@ class Rules:
         micro_batch = _ceil_div(self.rows, micro_batches)
         streamed = self._streamed(memory)
         scored = max((len(each) for split, each in self.splits.items() if split != "train"), default=1)
-        roomy = min(int(FUSED_TILE_BYTES // self.cost.activation_bytes), MAX_EVAL_BATCH.get(self.platform, 4096))
+        roomy = min(int(EVAL_BYTES // self.cost.activation_bytes), MAX_EVAL_BATCH.get(self.platform, 4096))
         return Plan(
             device=self.platform,
             devices=self.shards,
@@ -109,7 +111,7 @@ class Rules:
         yield self.plan()
         graphs = self.platform == "gpu" and self.execution.cuda_graphs == "auto"
         if self.platform == "cpu":
-            yield from (self.plan(tile_scale=scale) for scale in (0.25, 4))
+            yield from (self.plan(tile_scale=scale) for scale in (0.5, 4))
         for name in _LIKELIEST_FIRST.get(self.platform, _LIKELIEST_FIRST["gpu"]):
             if graphs and name != "cudnn":  # cuDNN synchronises its stream, which a graph cannot capture
                 yield self.plan(name, cuda_graphs=self.execution.kernel != "cudnn")
@@ -126,10 +128,9 @@ class Rules:
     def _tile(self, kernels: set[str], scale: float) -> int:
         if self.platform != "cpu":
             return self.rows
-        budget = FUSED_TILE_BYTES if kernels == {"fused"} else SCAN_TILE_BYTES
-        return max(
-            int(scale * budget // self.cost.activation_bytes), MIN_ROWS_PER_CORE * max(cores() // self.shards, 1)
-        )
+        fused = kernels == {"fused"}
+        budget, least = (FUSED_TILE_BYTES, FUSED_ROWS_PER_CORE) if fused else (SCAN_TILE_BYTES, SCAN_ROWS_PER_CORE)
+        return int(scale * max(budget / self.cost.activation_bytes, least * max(cores() // self.shards, 1)))
 
     def _streamed(self, memory: int) -> bool:
         if self.execution.residency != "auto":

@@ -127,6 +127,6 @@ def load(path: str | os.PathLike[str]) -> Run:
     if summary is None:
         note(f"{directory.path} is not finished; these are its weights as of step {snapshot.step:,}.")
         plan = directory.plan()
-        unscored = {"test": None, "baselines": {}, "timing": {}}
+        unscored: dict[str, Any] = {"test": None, "baselines": {}, "timing": {}}
         summary = {**progress.summary(), "device": plan.device, "plan": plan.model_dump(), **unscored}
     return Run(config, parts, params, summary, directory)

@@ -49,7 +49,7 @@ def _parse_dates(text: pd.Series, time_format: str | None, place: str) -> tuple[
         return parsed, None
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(str(text.iloc[0]), dayfirst=first) for first in (False, True)}
-    readings = {pattern: parse(pattern) for pattern in sorted(guesses - {None}) if not pattern.startswith("%Y/%d")}
+    readings = {pattern: parse(pattern) for pattern in sorted(filter(None, guesses)) if not pattern.startswith("%Y/%d")}
     if len(readings) == 2 and all(each.notna().all() for each in readings.values()):
         raise DataError(
             f"{place}: dates like {text.iloc[0]!r} can be read day first or month first. "
