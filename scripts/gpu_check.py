@@ -10,6 +10,7 @@ import argparse
 import concurrent.futures
 import itertools
 import json
+import math
 import queue
 import sys
 import time
@@ -100,7 +101,7 @@ def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str
         side = "ours" if checks else name.partition(" ")[0]
         for column, result in results.items():
             if "ms" in result and not any("error" in each for each in checks):
-                fastest[side, column] = min(result["ms"], fastest.get((side, column), result["ms"]))
+                fastest[side, column] = min(result["ms"], fastest.get((side, column), math.inf))
     ratios = {
         column: f"{fastest['PyTorch', column] / ms:.2f}x"
         for (side, column), ms in fastest.items()

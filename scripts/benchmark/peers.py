@@ -61,7 +61,8 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     optimizer = optax.adam(1e-3)
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        *layers, head = list(nnx.merge(graph, params, rest, copy=True))
+        modules: Any = nnx.merge(graph, params, rest, copy=True)
+        *layers, head = modules
         for layer in layers:
             x = layer(x)
         return ((head(x[:, -1]) - y) ** 2).mean()
