@@ -36,6 +36,7 @@ def test_csv_parquet_and_dataframes_give_the_same_arrays(tmp_path):
     frame = hourly().assign(wind=np.resize(["N", "S", "NW"], 200))
     frame.to_csv(tmp_path / "a.csv", index=False)
     frame[::-1].to_csv(tmp_path / "b.csv.gz", index=False, sep=";", encoding="utf-8-sig")
+    (tmp_path / "c.csv").write_text(frame.to_csv(index=False) + ",,,\n,,,\n")
     frame.to_parquet(tmp_path / "a.parquet")
     expected = prepare(frame, time="date")
     assert expected.schema.categories == {"wind": ["N", "NW", "S"]}
@@ -151,6 +152,8 @@ def test_dates_are_read_as_the_whole_column_shows(pattern):
             {"time": "date"},
             "day first or month",
         ),
+        (lambda f: f.assign(heat=f.heat.astype(str).str.replace(".", ",")), {}, "a.csv:2: column 'heat'"),
+        (lambda f: f.assign(heat="$" + f.load.round(-1).astype(str)), {}, "a.csv:2: column 'heat'"),
         (lambda f: f[:5], {}, "needs 6 rows .* has 5"),
         (lambda f: f[:0], {}, "no rows"),
         (lambda f: f, {"split": [150, 1, 20]}, "the val split has no example"),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import rnnjax
 from rnnjax._src.run.loop import dispatch_borders
+from rnnjax._src.run.programs import Updater
 
 # The held-out targets are the opposite of what training teaches, so validation gets worse.
 MISLEADING = {**sequences(), "y": (sequences()["y"] - 150) * np.where(np.arange(40) < 28, 1, -1)}
@@ -96,6 +97,15 @@ def test_what_this_machine_cannot_do_is_an_error_that_leaves_no_directory(tmp_pa
     with pytest.raises(rnnjax.ConfigError, match=words):
         rnnjax.train(config(execution=execution), data=MISLEADING, out=tmp_path / "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_running_out_of_memory_names_the_remedy(monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 GiB")
+
+    monkeypatch.setattr(Updater, "__call__", exhausted)
+    with pytest.raises(rnnjax.TrainingError, match=r"9 GiB.*execution\.micro_batch"):
+        rnnjax.train(config(), data=MISLEADING)
 
 
 @hypothesis.given(st.integers(0, 50), st.integers(1, 99), st.integers(1, 20), st.lists(st.integers(1, 30), max_size=2))

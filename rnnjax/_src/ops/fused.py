@@ -14,6 +14,7 @@ from jaxtyping import Array
 from rnnjax._src.ops import native
 from rnnjax._src.ops.equations import GRU, LSTM, Carry, Elman, Equations
 from rnnjax._src.ops.kernel import LayerResult, Masks, Pass, Problem, StackCarry, StackWeights, layer_by_layer
+from rnnjax._src.ops.placement import vary_together
 from rnnjax._src.ops.sequence import Seq
 
 # Each cell's number in fused.cc, and how many vectors of its size it saves for each step.
@@ -44,22 +45,6 @@ class _Operands(NamedTuple):
     keep: Array | None
 
 
-def _varying_axes(array: Array) -> frozenset[Any]:
-    """The mesh axes along which an array differs, inside `shard_map`."""
-    return frozenset(jax.typeof(array).manual_axis_type.varying)
-
-
-def _vary_like(tree: Any, like: Any) -> Any:
-    """Marks every leaf as varying wherever a leaf of `like` does. The gradient of this sums over those axes."""
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(like)))
-
-    def vary(array: Array) -> Array:
-        missing = tuple(sorted(axes - _varying_axes(array), key=str))
-        return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-    return jax.tree.map(vary, tree) if axes else tree
-
-
 def _call(
     settings: _Settings, operands: _Operands, more: Sequence[Array | None], results: Sequence[Shape]
 ) -> list[Any]:
@@ -68,7 +53,7 @@ def _call(
     types = [jax.ShapeDtypeStruct(shape or (0,), jnp.float32) for shape in results]
     numbers = (_CELLS[settings.cell][0], settings.reverse, settings.threads, *operands.x.shape, operands.u.shape[0])
     call = jax.ffi.ffi_call(native.TARGET, types, vmap_method="expand_dims")
-    outputs = _vary_like(call(*_vary_like(arrays, arrays), settings=np.array(numbers, np.int64)), arrays)
+    outputs, _ = vary_together((call(*vary_together(arrays), settings=np.array(numbers, np.int64)), arrays))
     return [None if shape is None else output for shape, output in zip(results, outputs, strict=True)]
 
 
@@ -132,7 +117,7 @@ def _run_pass(settings: _Settings, job: Pass) -> tuple[Array, Carry]:
         resets=None if job.resets is None else jnp.broadcast_to(job.resets, (batch, time)).astype(bool),
         keep=floats(job.keep, batch, size),
     )
-    y, h, c = _layer(settings, _vary_like(operands, operands))
+    y, h, c = _layer(settings, vary_together(operands))
     return y, (h, c) if is_lstm else h
 
 

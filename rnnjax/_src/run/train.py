@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from rnnjax._src.run.assembly import Job, build_job
 from rnnjax._src.run.checkpoints import CheckpointWriter, read_latest, saved_steps
 from rnnjax._src.run.compile_cache import persistent_compilation
@@ -49,6 +51,13 @@ def train(
     with directory.claimed(resume) if directory else contextlib.nullcontext(), persistent_compilation():
         try:
             return _train(config, data, directory)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
+                raise
+            raise TrainingError(
+                f"the device ran out of memory ({str(error).splitlines()[0]}). Set a smaller execution.micro_batch or "
+                "execution.residency: stream; neither changes the result."
+            ) from error
         except (OSError, TrainingError) as error:
             if directory is None:
                 raise
@@ -95,7 +104,7 @@ def _train(config: Config, data: Any, directory: RunDirectory | None) -> Run:
         _run_to_the_end(loop, directory)
     params = loop.chosen_params()
     loop.require_finite(params)
-    summary = directory.summary(loop.progress.step) if directory else None
+    summary = directory.summary(loop.start) if directory and loop.progress.step == loop.start else None
     if summary is None:
         scores = held_out_scores(loop.programs, params, job.dataset.splits)
         summary = {

@@ -26,8 +26,9 @@ def read_times(table: Table, name: str, time_format: str | None) -> tuple[pd.Ind
             column.astype(str).str.strip(), time_format, f"{table.origin}: column {name!r}"
         )
     for at in np.flatnonzero(times.isna())[:1]:
+        cell = "an empty cell" if pd.isna(column.iloc[at]) else repr(str(column.iloc[at]))
         raise DataError(
-            f"{table.place(at)}: column {name!r}: cannot read {str(column.iloc[at])!r} as a time. "
+            f"{table.place(at)}: column {name!r}: cannot read {cell} as a time. "
             "Correct it, or set data.time_format, like '%d/%m/%Y %H:%M'."
         )
     return pd.Index(times), time_format

@@ -51,6 +51,8 @@ def _sort_columns(
                  "To use it, list it in data.categories.")  # fmt: skip
         elif levels:
             categories[name] = levels
+            if name not in spec.categories:
+                note(f"{table.origin}: column {name!r} is read as {len(levels)} categories, such as {levels[0]!r}.")
     if not numeric and not categories:
         raise DataError(f"data.inputs: {table.origin} has no column left to use as an input.")
     return numeric, categories

@@ -15,6 +15,7 @@ from rnnjax._src.data.source import existing
 from rnnjax._src.spec.errors import DataError, suggest
 
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
+_SPELT_NUMBER = r"[\s$€£¥(+-]*\d[\d.,' ]*[\s$€£¥%)]*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Table:
         if isinstance(column.dtype, pd.CategoricalDtype):
             return 0.0
         values = column[rows][~self._gaps(column[rows])]
-        return float(pd.to_numeric(values, errors="coerce").notna().mean()) if len(values) else 1.0
+        # "1.234,5" and "$5" count, so that they are refused as numbers and not quietly taken for categories.
+        numbers = pd.to_numeric(values, errors="coerce").notna() | values.astype(str).str.fullmatch(_SPELT_NUMBER)
+        return float(numbers.mean()) if len(values) else 1.0
 
     def numbers(self, name: str, key: str) -> np.ndarray:
         """float64, with NaN for gaps."""
@@ -106,6 +109,9 @@ def read_table(source: Any, text_columns: Collection[str], missing: Sequence[str
     frame = frame.reset_index(drop=True).rename(columns=str)
     for name in frame.columns[frame.columns.duplicated()]:
         raise DataError(f"{origin}: two columns are named {name!r}. Rename one.")
+    if first_line:  # as a spreadsheet leaves them: nothing but separators
+        blank = (frame.isna() | frame.isin([""])).all(axis=1)
+        frame = frame[~blank[::-1].cummin()[::-1]]
     if frame.empty:
         raise DataError(f"{origin}: the table has no rows.")
     periods = {name: frame[name].dt.to_timestamp() for name in frame if isinstance(frame[name].dtype, pd.PeriodDtype)}
