@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rnnjax._src.spec.errors import ConfigError, DataError, RnnjaxError, RunError, TrainingError
 
 if TYPE_CHECKING:
-    from rnnjax._src.nn.cells import Cell
+    from rnnjax._src.nn.cells import Cell, LinearCell
     from rnnjax._src.nn.rnn import RNN
     from rnnjax._src.run.config import Config
     from rnnjax._src.run.run import Run, load
@@ -19,6 +19,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "LinearCell",
     "RnnjaxError",
     "Run",
     "RunError",
@@ -30,6 +31,7 @@ __all__ = [
 # Imported on first use, so that `rnnjax --help` does not wait for JAX, nor `RNN` for the trainer.
 _HOMES = {
     "Cell": "nn.cells",
+    "LinearCell": "nn.cells",
     "RNN": "nn.rnn",
     "Config": "run.config",
     "Run": "run.run",

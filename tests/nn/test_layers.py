@@ -8,7 +8,7 @@ from flax import nnx
 from hypothesis import strategies as st
 
 from rnnjax import Config
-from rnnjax._src.nn.cells import GRUCell, LSTMCell
+from rnnjax._src.nn.catalogue import GRUCell, LSTMCell
 from rnnjax._src.nn.conv import Conv1DSpec
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import Ends, Network

@@ -1,16 +1,15 @@
-"""Cells: one step of a recurrence, with its parameters."""
+"""What a cell is, and how any cell becomes equations on plain arrays for the kernels."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from rnnjax._src.nn.layer import uniform
-from rnnjax._src.ops import equations
 from rnnjax._src.ops.equations import Carry, Equations, Weights
+from rnnjax._src.ops.linear_equations import Linear
 
 
 class Cell(nnx.Module):
@@ -31,79 +30,96 @@ class Cell(nnx.Module):
         raise NotImplementedError
 
 
-class GatedCell(Cell):
-    """A built-in cell: its equations live in `ops`, beside the kernels that compute them faster."""
+class LinearCell(Cell):
+    """h_t = a_t h_(t-1) + b_t from a state of zeros, so that it can run as a parallel scan. Set `self.size`."""
 
-    def __init__(self, formula: equations.Gated, inputs: int, size: int, rngs: nnx.Rngs) -> None:
-        self.formula = formula
-        self.w = nnx.Param(uniform(rngs, (inputs, formula.gates * size), size))
-        self.u = nnx.Param(uniform(rngs, (size, formula.gates * size), size))
-        self.b = nnx.Param(jnp.zeros(formula.gates * size, jnp.float32))
+    size: int
+
+    def coefficients(self, x: Float[Array, "... inputs"]) -> tuple[Float[Array, "... size"], Float[Array, "... size"]]:
+        """(a, b) for each step of x, from that step alone."""
+        raise NotImplementedError
+
+    def output(self, h: Float[Array, "... size"], x: Float[Array, "... inputs"]) -> Float[Array, "... size"]:
+        return h
+
+    def project(self, x: Array) -> Any:
+        return *jnp.broadcast_arrays(*self.coefficients(x)), x
+
+    def initial_carry(self, batch: int) -> Carry:
+        return jnp.zeros((batch, self.size))
+
+    def step(self, carry: Carry, z_t: Any) -> tuple[Carry, Array]:
+        a, b, x = z_t
+        h = a * carry + b
+        return h, self.output(h, x)
+
+
+class BuiltInCell(Cell):
+    """A cell whose equations live in `ops`, beside the kernels that compute them faster."""
+
+    exact_types: ClassVar[set[type]] = set()
+
+    def __init_subclass__(cls, built_in: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if built_in:
+            cls.exact_types.add(cls)
+
+    def __init__(self, formula: Equations, **weights: Array) -> None:
+        self.formula, self.weight_names = formula, tuple(weights)
+        for name, value in weights.items():
+            setattr(self, name, nnx.Param(value))
 
     def weights(self) -> Weights:
-        return {"w": self.w[...], "u": self.u[...], "b": self.b[...]}
+        return {name: getattr(self, name)[...] for name in self.weight_names}
 
-    def project(self, x: Array) -> Array:
+    def project(self, x: Array) -> Any:
         return self.formula.project(self.weights(), x, x.dtype)
 
     def initial_carry(self, batch: int) -> Carry:
         return self.formula.initial_carry(self.weights(), batch)
 
-    def step(self, carry: Carry, z_t: Array) -> tuple[Carry, Array]:
-        return self.formula.step(self.weights(), carry, z_t, None, z_t.dtype)
-
-
-class LSTMCell(GatedCell):
-    """Hochreiter and Schmidhuber (1997). The forget bias starts at 1, so that early gradients reach far back."""
-
-    def __init__(self, inputs: int, size: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(equations.LSTM(), inputs, size, rngs)
-        self.b = nnx.Param(self.b[...].at[size : 2 * size].set(1.0))
-
-
-class GRUCell(GatedCell):
-    """Cho et al. (2014), with the reset gate applied after the recurrent matmul."""
-
-    def __init__(self, inputs: int, size: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(equations.GRU(), inputs, size, rngs)
-        self.b_n = nnx.Param(jnp.zeros(size, jnp.float32))
-
-    def weights(self) -> Weights:
-        return {**super().weights(), "b_n": self.b_n[...]}
-
-
-class ElmanCell(GatedCell):
-    """Elman (1990)."""
-
-    def __init__(self, inputs: int, size: int, *, activation: Literal["tanh", "relu"] = "tanh", rngs: nnx.Rngs) -> None:
-        super().__init__(equations.Elman(activation), inputs, size, rngs)
-
-
-CELLS: dict[str, type[Cell]] = {"lstm": LSTMCell, "gru": GRUCell, "rnn": ElmanCell}
+    def step(self, carry: Carry, z_t: Any) -> tuple[Carry, Array]:
+        weights = self.weights()
+        return self.formula.step(weights, carry, z_t, None, weights["w"].dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class ModuleEquations:
-    """Any cell as equations on plain arrays: its state is the weights."""
+class _Module:
+    """A cell's own methods as equations: its state is the weights."""
 
     graph: nnx.GraphDef
 
-    def _cell(self, weights: Weights) -> Cell:
+    def _cell(self, weights: Weights) -> Any:
         return nnx.merge(self.graph, weights, copy=True)
-
-    def project(self, weights: Weights, x: Array, dtype: DTypeLike) -> Any:
-        return self._cell(weights).project(x)
 
     def initial_carry(self, weights: Weights, batch: int) -> Carry:
         return self._cell(weights).initial_carry(batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleEquations(_Module):
+    def project(self, weights: Weights, x: Array, dtype: DTypeLike) -> Any:
+        return self._cell(weights).project(x)
 
     def step(self, weights: Weights, carry: Carry, z: Any, keep: Array | None, dtype: DTypeLike) -> tuple[Carry, Array]:
         return self._cell(weights).step(carry, z)
 
 
+@dataclasses.dataclass(frozen=True)
+class LinearModuleEquations(_Module, Linear):
+    def coefficients(self, weights: Weights, x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+        return self._cell(weights).project(x)[:2]
+
+    def output(self, weights: Weights, h: Array, x: Array, dtype: DTypeLike) -> Array:
+        return self._cell(weights).output(h, x)
+
+
 def equations_of(cell: Cell) -> tuple[Equations, Weights]:
-    # The exact type decides: a subclass may have changed `step`, and must not inherit a kernel that ignores it.
-    if isinstance(cell, GatedCell) and type(cell) in (LSTMCell, GRUCell, ElmanCell):
+    # A subclass may have changed the recurrence, and must not inherit a kernel that ignores that.
+    if isinstance(cell, BuiltInCell) and type(cell) in cell.exact_types:
         return cell.formula, cell.weights()
     graph, state = nnx.split(cell)
-    return ModuleEquations(graph), state
+    linear = all(
+        getattr(type(cell), name) is getattr(LinearCell, name) for name in ("project", "initial_carry", "step")
+    )
+    return (LinearModuleEquations if linear else ModuleEquations)(graph), state

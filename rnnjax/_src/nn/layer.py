@@ -41,11 +41,19 @@ class Context:
     def drops(self, site: str) -> bool:
         return self.training and site in self.rates
 
+    def keys_for(self, site: str, draw: int = 0) -> Key[Array, " batch"]:
+        salt = jnp.uint32(zlib.crc32(f"{site}/{draw}".encode()))
+        return jax.vmap(lambda key: jax.random.fold_in(key, salt))(self.keys)
+
     def mask(self, site: str, shape: tuple[int, ...], draw: int = 0) -> Float[Array, "batch ..."]:
         """A dropout mask of `shape` for each example, scaled so that its mean is 1."""
-        salt, kept = jnp.uint32(zlib.crc32(f"{site}/{draw}".encode())), 1 - self.rates[site]
-        noise = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, salt), shape, jnp.float32))(self.keys)
+        noise = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(self.keys_for(site, draw))
+        kept = 1 - self.rates[site]
         return (noise < kept).astype(jnp.float32) / kept
+
+    def branch(self, number: int) -> "Context":
+        """For one of several parts that share a layer's name and rates, but must not share its masks."""
+        return dataclasses.replace(self, keys=self.keys_for("branch", number)) if self.training else self
 
     def repeated(self, times: int) -> "Context":
         """For a batch in which every example has become `times` adjacent rows."""

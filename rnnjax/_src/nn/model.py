@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array
 
-from rnnjax._src.nn import conv  # noqa: F401  (registers its layer)
+from rnnjax._src.nn import conv, recurrent_specs  # noqa: F401  (each registers its layers)
 from rnnjax._src.nn.layer import Context, Layer, LayerSpec
 from rnnjax._src.nn.pooling import Pooling, pool
 from rnnjax._src.nn.recurrent import Recurrent

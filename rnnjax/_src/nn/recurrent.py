@@ -1,24 +1,22 @@
 """A stack of recurrent layers, in one direction or both."""
 
-import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rnnjax._src.nn.cells import CELLS, Cell, equations_of
-from rnnjax._src.nn.layer import LAYERS, Context, Layer, LayerSpec
+from rnnjax._src.nn.cells import Cell, equations_of
+from rnnjax._src.nn.layer import Context, Layer
 from rnnjax._src.nn.pooling import last_valid
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.equations import Gated
 from rnnjax._src.ops.kernel import Masks, Problem, StackCarry
 from rnnjax._src.ops.sequence import Seq
-from rnnjax._src.spec.base import Count, Rate
+from rnnjax._src.ops.variant_equations import Zoneout, ZoneoutNoise
 from rnnjax._src.spec.errors import ConfigError
-from rnnjax._src.spec.notes import note_once
 
 
 class Recurrent(Layer):
@@ -33,10 +31,13 @@ class Recurrent(Layer):
         layers: int,
         bidirectional: bool,
         rngs: nnx.Rngs,
+        width: int | None = None,  # of a cell's output, where that is not its size
+        zoneout: float = 0.0,
     ) -> None:
         self.name, self.inputs, self.size = name, inputs, size
+        self.width, self.zoneout = width or size, zoneout
         self.depth, self.directions = layers, 1 + bidirectional
-        self.outputs = size * self.directions
+        self.outputs = self.width * self.directions
         for index, names in enumerate(self._cell_names()):
             for each in names:
                 setattr(self, each, make_cell(self.outputs if index else inputs, size, rngs=rngs))
@@ -53,7 +54,7 @@ class Recurrent(Layer):
         if isinstance(equations_of(self.cells()[-1][0])[0], Gated):
             # The carry holds it, and then the gradient of all the other outputs need not be written out as zeros.
             return jnp.concatenate([jax.tree.leaves(each)[0] for each in carry[-1]], axis=-1)[:, None]
-        return jnp.concatenate([last_valid(seq)[..., : self.size], seq.values[:, :1, self.size :]], axis=-1)
+        return jnp.concatenate([last_valid(seq)[..., : self.width], seq.values[:, :1, self.width :]], axis=-1)
 
     def _masks(self, time: int, ctx: Context) -> Masks:
         between, recurrent = f"{self.name}.dropout", f"{self.name}.recurrent_dropout"
@@ -61,10 +62,16 @@ class Recurrent(Layer):
         if ctx.drops(between) and self.depth > 1:
             drawn = tuple(ctx.mask(between, (time, self.outputs), index) for index in range(self.depth - 1))
             masks = masks._replace(between=drawn)
-        if ctx.drops(recurrent):
+
+        def noise(draw: int) -> Any:
+            keep = ctx.mask(recurrent, (self.width,), draw) if ctx.drops(recurrent) else None
+            if not self.zoneout:
+                return keep
+            return ZoneoutNoise(keep, jax.random.key_data(ctx.keys_for(f"{self.name}.zoneout", draw)))
+
+        if ctx.drops(recurrent) or (self.zoneout and ctx.training):
             keeps = tuple(
-                tuple(ctx.mask(recurrent, (self.size,), 2 * index + back) for back in range(self.directions))
-                for index in range(self.depth)
+                tuple(noise(2 * index + back) for back in range(self.directions)) for index in range(self.depth)
             )
             masks = masks._replace(recurrent=keeps)
         return masks
@@ -75,7 +82,9 @@ class Recurrent(Layer):
         batch, time = seq.values.shape[:2]
         masks = self._masks(time, ctx)
         if masks.recurrent is not None and not isinstance(formula, Gated):
-            raise ConfigError(f"{self.name}: recurrent_dropout needs an lstm, gru or rnn cell. Set it to 0.")
+            raise ConfigError(f"{self.name}: recurrent_dropout needs an lstm, gru, rnn or slstm cell. Set it to 0.")
+        if self.zoneout:
+            formula = Zoneout(formula, self.zoneout)
         problem = Problem(
             formula,
             batch,
@@ -95,34 +104,3 @@ class Recurrent(Layer):
         weights = tuple(tuple(each for _, each in layer) for layer in parts)
         y, carry = run_stack(ctx.kernel(self.name, problem), problem, weights, seq, carry, masks)
         return seq.with_values(y), carry
-
-
-@LAYERS.add("lstm", "gru")
-class RecurrentSpec(LayerSpec):
-    size: Count = 64
-    layers: Count = 1
-    bidirectional: bool = False
-    dropout: Rate = 0.0
-    recurrent_dropout: Rate = 0.0
-
-    def cell(self) -> Callable[..., Cell]:
-        return CELLS[self.type]
-
-    def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
-        if self.dropout and self.layers == 1:
-            note_once(
-                f"{self.name}.dropout acts between stacked layers, so it does nothing with layers: 1. "
-                "To drop outputs, add a {type: dropout} layer."
-            )
-        return Recurrent(self.name, self.cell(), inputs, self.size, self.layers, self.bidirectional, rngs)
-
-    def rates(self) -> dict[str, float]:
-        return {"dropout": self.dropout, "recurrent_dropout": self.recurrent_dropout}
-
-
-@LAYERS.add("rnn")
-class ElmanSpec(RecurrentSpec):
-    activation: Literal["tanh", "relu"] = "tanh"
-
-    def cell(self) -> Callable[..., Cell]:
-        return functools.partial(super().cell(), activation=self.activation)

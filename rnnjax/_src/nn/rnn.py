@@ -11,7 +11,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from rnnjax._src.nn.cells import CELLS, Cell
+from rnnjax._src.nn.catalogue import CELLS
+from rnnjax._src.nn.cells import Cell
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.torch_weights import torch_options, torch_weights
@@ -22,10 +23,10 @@ from rnnjax._src.spec.errors import ConfigError, DataError, suggest
 
 
 class RNN(nnx.Module):
-    """A stack of LSTM, GRU, Elman or custom cells over batch-major sequences.
+    """A stack of recurrent cells over batch-major sequences.
 
     Args:
-        cell: "lstm", "gru", "rnn", or a subclass of `Cell`.
+        cell: "lstm", "gru", "rnn", "slstm", "mingru", "minlstm", "sru", "lru", "rglru", or a subclass of `Cell`.
         inputs: features per step going in.
         size: features per step and direction coming out.
         layers: how many layers to stack.
@@ -33,6 +34,8 @@ class RNN(nnx.Module):
         dropout: the rate between stacked layers.
         recurrent_dropout: the rate on the state entering the recurrent matmul, with one mask per sequence.
         activation: "tanh" or "relu", for "rnn" cells.
+        layer_norm: normalise the gates and the cell state, for "lstm" cells.
+        projection: the features that come out in place of `size`, for "lstm" cells.
         dtype: that of the matmuls, such as bfloat16. Parameters, state and outputs stay float32.
         kernel: how to compute it. "autodiff" is the one that supports `jax.jvp` and second derivatives.
         rngs: draws the initial weights, and the dropout masks until `eval()` is called.
@@ -55,11 +58,13 @@ class RNN(nnx.Module):
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         activation: str | None = None,
+        layer_norm: bool = False,
+        projection: int | None = None,
         dtype: DTypeLike | None = None,
         kernel: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        for name, count in {"inputs": inputs, "size": size, "layers": layers}.items():
+        for name, count in {"inputs": inputs, "size": size, "layers": layers, "projection": projection or 1}.items():
             if not isinstance(count, numbers.Integral) or count < 1:
                 raise ConfigError(f"RNN: {name} must be a whole number of at least 1, but is {count!r}.")
         for name, rate in {"dropout": dropout, "recurrent_dropout": recurrent_dropout}.items():
@@ -67,8 +72,10 @@ class RNN(nnx.Module):
                 raise ConfigError(f"RNN: {name} must be at least 0 and below 1, but is {rate!r}.")
         if kernel != "auto" and kernel not in KERNELS:
             raise ConfigError(f"RNN: unknown kernel {kernel!r}. {suggest(kernel, ['auto', *KERNELS])}")
-        make_cell = _cell_maker(cell, activation)
-        self.cells = Recurrent("rnn", make_cell, int(inputs), int(size), int(layers), bool(bidirectional), rngs)
+        make_cell = _cell_maker(cell, activation=activation, layer_norm=layer_norm, projection=projection)
+        self.cells = Recurrent(
+            "rnn", make_cell, int(inputs), int(size), int(layers), bool(bidirectional), rngs, projection
+        )
         self.dropout, self.recurrent_dropout = dropout if layers > 1 else 0.0, recurrent_dropout
         self.dtype, self.kernel = None if dtype is None else jnp.dtype(dtype).name, kernel
         self.deterministic = False
@@ -161,15 +168,17 @@ class RNN(nnx.Module):
         )
 
 
-def _cell_maker(cell: str | type[Cell], activation: str | None) -> Callable[..., Cell]:
+def _cell_maker(cell: str | type[Cell], **options: Any) -> Callable[..., Cell]:
     if not (isinstance(cell, type) and issubclass(cell, Cell)) and cell not in CELLS:
         raise ConfigError(f"RNN: unknown cell {cell!r}. {suggest(cell, CELLS)}")
     make_cell: Callable[..., Cell] = CELLS[cell] if isinstance(cell, str) else cell
-    if activation is None:
-        return make_cell
-    if cell != "rnn" or activation not in ("tanh", "relu"):
-        raise ConfigError("RNN: activation is 'tanh' or 'relu', and only for the cell 'rnn'.")
-    return functools.partial(make_cell, activation=activation)
+    options = {name: value for name, value in options.items() if value}
+    for name in options:
+        if cell != (owner := "rnn" if name == "activation" else "lstm"):
+            raise ConfigError(f"RNN: {name} is an option of the cell {owner!r} alone. Leave it out.")
+    if options.get("activation", "tanh") not in ("tanh", "relu"):
+        raise ConfigError(f"RNN: activation is 'tanh' or 'relu', not {options['activation']!r}.")
+    return functools.partial(make_cell, **options)
 
 
 def _default_platform() -> str:

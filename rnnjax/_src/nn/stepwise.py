@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate, uniform
 from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.ops.variant_equations import standardised
 from rnnjax._src.spec.base import Count, Rate
 
 
@@ -70,9 +70,7 @@ class LayerNorm(Layer):
         self.b = nnx.Param(jnp.zeros(inputs, jnp.float32))
 
     def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
-        centred = seq.values - seq.values.mean(-1, keepdims=True)
-        normal = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
-        return seq.with_values(normal * self.scale[...] + self.b[...]), None
+        return seq.with_values(standardised(seq.values) * self.scale[...] + self.b[...]), None
 
 
 @LAYERS.add("layer_norm")

@@ -13,8 +13,6 @@ def torch_options(module: Any) -> dict[str, Any]:
     """The arguments of an `RNN` of the same shape."""
     if getattr(module, "mode", None) not in _MODES:
         raise ConfigError(f"RNN.from_torch takes a torch.nn.LSTM, GRU or RNN, but got {type(module).__name__}.")
-    if module.proj_size:
-        raise ConfigError("RNN.from_torch cannot take an LSTM with proj_size: rnnjax has no projected LSTM.")
     cell, activation = _MODES[module.mode]
     return {
         "cell": cell,
@@ -24,6 +22,7 @@ def torch_options(module: Any) -> dict[str, Any]:
         "bidirectional": module.bidirectional,
         "dropout": module.dropout,
         "activation": activation,
+        "projection": module.proj_size,
     }
 
 
@@ -33,6 +32,8 @@ def torch_weights(module: Any, layer: int, reverse: bool) -> dict[str, np.ndarra
         return tensor.detach().cpu().float().numpy().copy()
 
     weights = {"w": read("weight_ih").T, "u": read("weight_hh").T}
+    if module.proj_size:
+        weights["p"] = read("weight_hr").T
     zeros = np.zeros(weights["u"].shape[1], np.float32)
     input_bias, state_bias = (read("bias_ih"), read("bias_hh")) if module.bias else (zeros, zeros.copy())
     if module.mode == "GRU":

@@ -18,6 +18,7 @@ from rnnjax._src.ops.dispatch import choose_kernel, run_stack
 from rnnjax._src.ops.equations import GRU, LSTM, Elman, Gated
 from rnnjax._src.ops.gates import without_rule
 from rnnjax._src.ops.kernel import Masks, Problem
+from rnnjax._src.ops.linear_equations import Linear, MinGRU
 from rnnjax._src.ops.reference import reference_stack
 from rnnjax._src.ops.sequence import Seq
 
@@ -25,6 +26,7 @@ Device = Any
 Options = Mapping[str, Any] | None
 
 _INTERRUPTED: dict[str, Any] = {"lengths": True, "resets": True, "dropout": True, "recurrent_dropout": True}
+_LINEAR = {**_INTERRUPTED, "recurrent_dropout": False}
 
 # Compilation is the cost of a case, so each combines several features. Sizes are batch, time, inputs and size.
 CASES: dict[str, Problem] = {
@@ -38,6 +40,9 @@ CASES: dict[str, Problem] = {
     "gru-bfloat16": Problem(GRU(), 3, 2, 5, 6, layers=2, dtype="bfloat16"),
     "tanh-stacked-sharded": Problem(Elman("tanh"), 8, 5, 2, 5, layers=2, sharded=True, **_INTERRUPTED),
     "relu-bidirectional": Problem(Elman("relu"), 4, 5, 7, 5, directions=2, resets=True),
+    # The linear kernels see only coefficients, so one cell stands for all.
+    "mingru-bidirectional-sharded": Problem(MinGRU(), 8, 7, 3, 5, layers=2, directions=2, sharded=True, **_LINEAR),
+    "mingru-one-step-vmapped": Problem(MinGRU(), 1, 1, 2, 3, vmapped=True),
 }
 
 _VMAP_MEMBERS = 2
@@ -63,10 +68,9 @@ class Sample(NamedTuple):
 
 def draw_sample(problem: Problem, seed: int = 0) -> Sample:
     """Random NumPy inputs. With lengths, the first row is full, the last is empty, and the padding is NaN."""
-    assert isinstance(problem.cell, Gated)
     rng, dtype = np.random.default_rng(seed), "float64" if problem.dtype == "float64" else "float32"
     batch, time, size, outputs = problem.batch, problem.time, problem.size, problem.size * problem.directions
-    width = problem.cell.gates * size
+    width = (problem.cell.gates if isinstance(problem.cell, Gated) else 2) * size
 
     def normal(*shape: int, scale: float = 1) -> np.ndarray:
         return (scale * rng.standard_normal(shape)).astype(dtype)
@@ -80,6 +84,8 @@ def draw_sample(problem: Problem, seed: int = 0) -> Sample:
     def weights(layer: int) -> dict[str, np.ndarray]:
         inputs = outputs if layer else problem.inputs
         w, u, b = normal(inputs, width, scale=inputs**-0.5), normal(size, width, scale=size**-0.5), normal(width)
+        if problem.cell == MinGRU():
+            return {"w": w, "b": b}
         if problem.cell == Elman("relu"):  # keeps clear of the kink, where rounding alone would flip a gradient
             return {"w": w / 10, "u": u / 10, "b": np.resize(np.array([3, -3], dtype), width)}
         return {"w": w, "u": u, "b": b} | ({"b_n": normal(size)} if type(problem.cell) is GRU else {})
@@ -222,7 +228,9 @@ def agrees(kernel: str, problem: Problem, device: Device, compiler_options: Opti
     )  # fmt: skip
     try:
         kernel = choose_kernel(kernel, small)
-        if without_rule(small.cell):
+        if isinstance(small.cell, Linear):
+            small = dataclasses.replace(small, cell=MinGRU())
+        elif without_rule(small.cell):
             return None  # only autodiff runs such a cell, and that is its definition
         return _verdict(max(_errors(kernel, small, device, compiler_options, autodiff=False)), small, device)
     except Exception as error:  # a path that is new to a device can fail in any way, and the caller has others

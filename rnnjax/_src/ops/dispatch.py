@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from rnnjax._src.ops import linear
 from rnnjax._src.ops.autodiff import Autodiff
 from rnnjax._src.ops.cudnn import Cudnn
 from rnnjax._src.ops.fused import Fused
@@ -26,10 +27,13 @@ KERNELS: dict[str, Kernel] = {
     "paired": Paired(),
     "wavefront": Wavefront(),
     "cudnn": Cudnn(),
+    "sequential": linear.LinearScan(linear.sequential),
+    "associative": linear.LinearScan(linear.associative),
+    "chunked": linear.LinearScan(linear.chunked),
 }
 
 # `fused` runs only on a CPU. The other kernels are left to the planner, which first checks them on the device.
-_AUTO_ORDER = ("fused", "scan", "autodiff")
+_AUTO_ORDER = ("fused", "scan", "sequential", "autodiff")
 
 
 def choose_kernel(name: str, problem: Problem) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnjax._src.ops.equations import GRU, LSTM
+from rnnjax._src.ops.linear_equations import MinGRU
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -18,6 +19,8 @@ def _step(cell: Any, weights: dict[str, np.ndarray], x: np.ndarray, state: np.nd
     """`state` has one row for h and, in an LSTM, one for c."""
     h = state[0]
     from_x = (x @ weights["w"] + weights["b"]).reshape(-1, len(h))
+    if type(cell) is MinGRU:
+        return np.array([h + _sigmoid(from_x[0]) * (from_x[1] - h)])
     from_h = ((h * keep) @ weights["u"]).reshape(-1, len(h))
     total = from_x + from_h
     if type(cell) is LSTM:

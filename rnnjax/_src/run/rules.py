@@ -26,8 +26,8 @@ EVAL_BYTES = 128 * 2**20
 MIN_SHARDED_SECONDS = 2e-3
 MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
 _LIKELIEST_FIRST = {
-    "cpu": ("fused", "scan", "wavefront", "paired", "unrolled", "autodiff"),
-    "gpu": ("cudnn", "wavefront", "paired", "unrolled", "scan", "autodiff"),
+    "cpu": ("fused", "scan", "sequential", "chunked", "associative", "wavefront", "paired", "unrolled", "autodiff"),
+    "gpu": ("cudnn", "associative", "chunked", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
 }
 
 
