@@ -1,6 +1,6 @@
 """Times rnnjax beside PyTorch, Flax and Keras on this machine's CPU. Needs the `peers` extra and an idle machine.
 
-python scripts/bench.py                          # updates and start-up
+python scripts/bench.py                          # updates, start-up and the parallel cell
 python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
 python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
 """
@@ -83,6 +83,23 @@ def _row(result: dict[str, Any]) -> dict[str, str]:
     return {**row, "of ceiling": f"{gflops / result['ceiling']:.0%}"}
 
 
+def parallel(options: argparse.Namespace) -> dict[str, float]:
+    """minGRU, under each of its kernels, against our own GRU on `long`."""
+    ways = {"gru": {"cell": "gru"}}
+    ways |= {f"mingru {each}": {"cell": "mingru", "kernel": each} for each in ("sequential", "chunked", "associative")}
+    samples: dict[str, list[float]] = {name: [] for name in ways}
+    with Worker(**CPU) as worker:
+        for _ in range(options.rounds):
+            for name, way in ways.items():
+                samples[name].append(worker.ask("trainer", None, workload="long", seconds=options.seconds, **way)["ms"])
+    ms = {name: statistics.median(each) for name, each in samples.items()}
+    print(
+        "\n"
+        + markdown([{"long": name, "ms": figure(ms[name]), "speed-up": f"{ms['gru'] / ms[name]:.2f}x"} for name in ms])
+    )
+    return ms
+
+
 def _process(arguments: list[str], **variables: str) -> tuple[float, str]:
     settings = environment(**CPU, **variables)
     settings.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
@@ -130,7 +147,7 @@ def accuracy(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {"updates": updates, "startup": startup, "accuracy": accuracy}
+    parts = {"updates": updates, "startup": startup, "parallel": parallel, "accuracy": accuracy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument(
@@ -158,7 +175,7 @@ def main() -> None:
         sys.exit(f"rnnjax does not start: {machine['error']}")
     print(f"{machine['hardware']}; {', '.join(f'{name} {each}' for name, each in machine['versions'].items())}\n")
     results: dict[str, Any] = {"machine": machine}
-    for part in options.parts or ["updates", "startup"]:
+    for part in options.parts or ["updates", "startup", "parallel"]:
         results[part] = parts[part](options)
         options.json.write_text(json.dumps(results, indent=2))
     if options.chart and "updates" in results:

@@ -3,7 +3,7 @@
 python scripts/gpu_check.py             # under 8 minutes; prints one table and writes gpu_check.json
 python scripts/gpu_check.py --small     # one small shape, for a CPU or a first look
 
-Exit status 1 means that a kernel gave a wrong result or failed. A peer that fails is only reported.
+Exit status 1 means that a kernel gave a wrong result, failed or was left unchecked. A peer that fails is only reported.
 """
 
 import argparse
@@ -22,10 +22,10 @@ from benchmark.worker import Worker
 from benchmark.workloads import GATES, WORKLOADS
 
 Result = dict[str, Any]
-SMALL_WORKLOAD, SMALL_CASES = "4x6x3x8x8", 2
+SMALL_WORKLOAD = "4x6x3x8x8"
 PREPARING_SHARE = 0.5  # of the time; the rest is for timing, one candidate at a time
 MAX_PARALLEL = 12
-SAMPLE_SECONDS = 0.15
+SAMPLE_SECONDS = 0.1
 
 
 class Candidate(NamedTuple):
@@ -36,9 +36,9 @@ class Candidate(NamedTuple):
 
 def kernels_of(machine: Result) -> list[tuple[str, str, bool]]:
     """(name in the table, kernel, in CUDA graphs). cuDNN synchronises its stream, which a graph cannot capture."""
-    plain = [(kernel, kernel, False) for kernel in machine["kernels"]]
-    captured = [(f"{each} + graphs", each, True) for each in machine["kernels"] if each not in ("cudnn", "fused")]
-    return plain + captured * (machine["platform"] == "gpu")
+    ordered = sorted(machine["kernels"], key=lambda kernel: (kernel != "cudnn", kernel == "autodiff"))
+    graphs = {kernel: machine["platform"] == "gpu" and kernel not in ("cudnn", "fused") for kernel in ordered}
+    return [(each + " + graphs" * on, each, on) for each in ordered for on in (False, True)[: 1 + graphs[each]]]
 
 
 def candidates_of(machine: Result) -> list[Candidate]:
@@ -49,7 +49,7 @@ def candidates_of(machine: Result) -> list[Candidate]:
     else:
         peers = {"PyTorch CPU": {"library": "torch"}}
     found = [Candidate(name, "peer", options) for name, options in {**peers, "Flax": {"library": "flax"}}.items()]
-    for precision, (name, kernel, graphs) in itertools.product(("float32", "bfloat16"), kernels_of(machine)):
+    for (name, kernel, graphs), precision in itertools.product(kernels_of(machine), ("float32", "bfloat16")):
         options = {"kernel": kernel, "precision": precision, "cuda_graphs": graphs, "device": machine["platform"]}
         found.append(Candidate(f"{name} {precision}", "candidate", options))
     return found
@@ -82,7 +82,7 @@ def cell_text(result: Result) -> str:
     if "ms" not in result:
         return "FAILED" if "error" in result else "not run" if "skipped" in result else "-"
     peak = result.get("peak_bytes")
-    return figure(result["ms"]) + (f" ({peak / 2**20:,.0f})" if peak else "")
+    return figure(result["ms"]) + (f" ({figure(peak / 2**20)})" if peak else "")
 
 
 def conformance_text(results: list[Result]) -> str:
@@ -96,11 +96,13 @@ def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str
     fastest: dict[tuple[str, str], float] = {}
     for name, results in timings.items():
         checks = conformance.get(name.rpartition(" ")[0], {}).values()
+        if all("unsupported" in result for result in results.values()) and not name.endswith("float32"):
+            continue  # the float32 row still shows the kernel's conformance
         rows.append({"ms an update (peak MiB)": name, "conformance": conformance_text(list(checks))})
         rows[-1] |= {column: cell_text(result) for column, result in results.items()}
         side = "ours" if checks else name.partition(" ")[0]
         for column, result in results.items():
-            if "ms" in result and not any("error" in each for each in checks):
+            if "ms" in result and not any("error" in each or "skipped" in each for each in checks):
                 fastest[side, column] = min(result["ms"], fastest.get((side, column), math.inf))
     ratios = {
         column: f"{fastest['PyTorch', column] / ms:.2f}x"
@@ -122,7 +124,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.exit(f"JAX does not start: {machine['error']}")
     print(f"device: {machine['hardware']}" + ": no accelerator was found" * (machine["platform"] == "cpu"), flush=True)
 
-    cases = machine["cases"][: SMALL_CASES if options.small else None]
+    cases = machine["cases"][:: len(machine["cases"]) - 1 if options.small else 1]  # the first and the last, or all
     checks = {
         (name, case): {"function": "conformance", "kernel": kernel, "case": case, "cuda_graphs": graphs}
         for case, (name, kernel, graphs) in itertools.product(cases, kernels_of(machine))
@@ -138,13 +140,13 @@ def main(argv: list[str] | None = None) -> int:
         for each, (cell, workload) in itertools.product(candidates_of(machine), shapes)
     }
     # Compiling takes far longer than timing, so it is done in parallel, into the cache, along with the checks.
-    compiles = [{**run, "seconds": 0} for run in runs.values() if run["function"] == "candidate"]
+    compiles = [{**run, "seconds": 0} for run in runs.values() if run.get("library") != "torch"]
     processes, seconds = min(max(machine["cores"] * 3 // 4, 2), MAX_PARALLEL), 60 * options.minutes
     checked = run_all([*checks.values(), *compiles], processes, began + PREPARING_SHARE * seconds, patience=90)
     timed = run_all([{**run, "seconds": SAMPLE_SECONDS} for run in runs.values()], 1, began + seconds, patience=60)
 
     report: Result = {"machine": machine, "conformance": {}, "timings": {}, "seconds": time.monotonic() - began}
-    wrong = False
+    wrong = any("skipped" in result for result in checked[: len(checks)])
     for part, requests, results in (("conformance", checks, checked), ("timings", runs, timed)):
         for ((name, column), request), result in zip(requests.items(), results, strict=False):
             report[part].setdefault(name, {})[column] = result
@@ -153,6 +155,8 @@ def main(argv: list[str] | None = None) -> int:
                 wrong |= request["function"] != "peer"
     options.json.write_text(json.dumps(report, indent=2))
     print(table(report["timings"], report["conformance"]))
+    if missed := sum("skipped" in result for result in (*checked[: len(checks)], *timed)):
+        print(f"{missed} checks and timings were not run for lack of time. Run it again, with its cache now warm.")
     print(f"Took {report['seconds']:.0f} s. '-' is unsupported; every reason is in {options.json}.")
     return int(wrong)
 

@@ -20,15 +20,20 @@ def _seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-@functools.lru_cache(maxsize=1)
-def _warm_peer(library: str, workload: str, cell: str, **options: Any) -> tuple[Peer, float]:
-    built = PEERS[library](Workload.named(workload), cell, **options)
-    built.run(1)
-    return built, _seconds(lambda: built.run(1))
+_warm: dict[Any, tuple[Peer, float]] = {}
 
 
 def peer(library: str, workload: str, cell: str, seconds: float, **options: Any) -> Result:
-    built, guess = _warm_peer(library, workload, cell, **options)
+    """With 0 seconds it only warms up, which fills the compilation cache."""
+    key = (library, workload, cell, *options.items())
+    if key not in _warm:
+        _warm.clear()  # first, or the last peer's arrays would count in this one's peak
+        built = PEERS[library](Workload.named(workload), cell, **options)
+        built.run(1)
+        _warm[key] = built, _seconds(lambda: built.run(1))
+    built, guess = _warm[key]
+    if not seconds:
+        return {}
     updates = math.ceil(seconds / guess)
     return {"ms": 1e3 * _seconds(lambda: built.run(updates)) / updates, "peak_bytes": built.peak_bytes()}
 
@@ -43,7 +48,7 @@ def _train(workload: str, cell: str, steps: int, **options: Any) -> dict[str, An
 
 @functools.cache
 def _warm_trainer(workload: str, cell: str, **options: Any) -> float:
-    steps = 2 if Workload.named(workload).flops(cell) > 1e8 else 200
+    steps = 2 if Workload.named(workload).flops("lstm") > 1e8 else 200
     return _train(workload, cell, steps, **options)["timing"]["step_ms"] / 1e3
 
 

@@ -30,7 +30,7 @@ def torch_peer(workload: Workload, cell: str, device: str = "cpu", half: bool = 
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[cell]
     layers = torch.nn.ModuleList(kind(*stack, batch_first=True) for stack in workload.stacks()).to(device)
     head = torch.nn.Linear(workload.sizes[-1], 1).to(device)
-    optimizer = torch.optim.Adam([*layers.parameters(), *head.parameters()], 1e-3, fused=on_gpu or None)
+    optimizer = torch.optim.Adam([*layers.parameters(), *head.parameters()], 1e-3, fused=True)
     x, y = (torch.from_numpy(array).to(device) for array in workload.data().values())
 
     def run(updates: int) -> None:
@@ -54,6 +54,8 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     import optax
     from flax import nnx
 
+    from rnnjax._src.run.compile_cache import persistent_compilation
+
     rngs, kind = nnx.Rngs(0), {"lstm": nnx.OptimizedLSTMCell, "gru": nnx.GRUCell}[cell]
     widths = [workload.inputs, *workload.sizes]
     layers = [nnx.RNN(kind(inputs, size, rngs=rngs)) for inputs, size in zip(widths, workload.sizes, strict=False)]
@@ -62,10 +64,9 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         modules: Any = nnx.merge(graph, params, rest, copy=True)
-        *layers, head = modules
-        for layer in layers:
-            x = layer(x)
-        return ((head(x[:, -1]) - y) ** 2).mean()
+        for at in range(len(layers)):
+            x = modules[at](x)
+        return ((modules[-1](x[:, -1]) - y) ** 2).mean()
 
     # Flat lists spare every call the Python work of flattening an nnx.State.
     state, structure = jax.tree.flatten((params, optimizer.init(params)))
@@ -76,7 +77,8 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
         return jax.tree.leaves((optax.apply_updates(params, updates), moments))
 
     x, y = jax.device_put(list(workload.data().values()))
-    compiled = jax.jit(step, donate_argnums=0).lower(state, x, y).compile()
+    with persistent_compilation():
+        compiled = jax.jit(step, donate_argnums=0).lower(state, x, y).compile()
 
     def run(updates: int) -> None:
         for _ in range(updates):

@@ -1,8 +1,10 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -96,6 +98,15 @@ def test_a_terminal_gets_a_bar(folder):
                 shown += part
             raise OSError  # Linux ends a closed terminal with an error, macOS with nothing
     assert process.returncode == 0 and all(words in shown.decode() for words in ("━", "examples/s", "left"))
+
+
+@pytest.mark.parametrize("delay", [0.1, 0.5, 0.9])
+def test_ctrl_c_during_start_up_ends_the_program_without_a_traceback(folder, delay):
+    with start("train", "a.yaml", "train.steps=10000000", cwd=folder, PYTHONPROFILEIMPORTTIME="1") as process:
+        next(line for line in process.stderr if "numpy" in line)  # the command has begun to import
+        threading.Timer(delay, process.send_signal, [signal.SIGINT]).start()
+        rest = process.stderr.read()
+    assert process.returncode == 130 and "Traceback" not in rest
 
 
 def test_help_does_not_import_jax():

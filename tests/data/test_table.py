@@ -10,7 +10,8 @@ from rnnjax._src.data import storage
 from rnnjax._src.data.examples import gather
 from rnnjax._src.data.pipeline import Feed
 from rnnjax._src.data.schema import Goal
-from rnnjax._src.data.table.calendar import continue_times, find_frequency, season_of
+from rnnjax._src.data.table.calendar import continue_times, find_frequency, read_times, season_of
+from rnnjax._src.data.table.reader import read_table
 from rnnjax._src.data.table.spec import TableSpec
 
 FORECAST = Goal(kind="forecast", horizon=2)
@@ -92,6 +93,45 @@ def test_a_jump_in_time_is_reported_and_a_weekend_is_not(capsys):
     assert not capsys.readouterr().err
     prepare(hourly().drop(index=[50, 51]), time="date")
     assert "jumps from 2021-03-03 01:00:00 to 2021-03-03 04:00:00" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["classification", "regression"])
+def test_a_target_that_belongs_to_a_whole_series_holds_out_whole_series(kind):
+    dataset = prepare(
+        panel([12] * 10).assign(label=lambda f: f["id"] % 2), Goal(kind=kind), series="id", targets="label"
+    )
+    ids = [set(each.starts // 12) for each in dataset.splits.values()]
+    assert sum(map(len, ids)) == len(set.union(*ids)) == 10
+
+
+@pytest.mark.parametrize(
+    "spell, keys",
+    [
+        (lambda days: days.strftime("%Y-%m-%d"), {}),
+        (lambda days: days.strftime("%d/%m/%Y"), {}),
+        (lambda days: days.date, {}),
+        (lambda days: days.strftime("%Y%m%d").astype(int), {"time": "date"}),
+    ],
+)
+def test_dates_in_other_types_are_the_time_and_never_an_input(spell, keys):
+    schema = prepare(hourly().assign(date=spell(pd.date_range("2020-01-01", periods=200))), **keys).schema
+    assert (schema.time, schema.frequency, schema.inputs, schema.categories) == ("date", "1D", ["load", "heat"], {})
+
+
+def test_a_forecast_across_summer_time_keeps_the_latest_offset():
+    days = pd.date_range("2021-03-01", periods=60, tz="Europe/Berlin")
+    times, _ = read_times(read_table(pd.DataFrame({"date": days.astype(str)}), [], []), "date", None)
+    assert str(continue_times(times, find_frequency(times), 1)[0]) == "2021-04-30 00:00:00+02:00"
+
+
+def test_a_saved_index_and_codes_with_gaps_read_as_in_the_dataframe(tmp_path):
+    frame = hourly().assign(code=np.resize([1, 2, np.nan, 2.5], 200))
+    frame.to_csv(tmp_path / "a.csv")
+    expected = prepare(frame, categories="code").schema
+    assert expected.categories == {"code": ["1", "2", "2.5"]}
+    for source in (tmp_path / "a.csv", pd.read_csv(tmp_path / "a.csv")):
+        found = prepare(source, categories="code").schema
+        assert (found.inputs, found.categories) == (expected.inputs, expected.categories)
 
 
 def test_a_regression_target_is_not_among_the_inputs():

@@ -1,7 +1,7 @@
 """The planner's decisions, on recorded timings: nothing here depends on a clock."""
 
-import dataclasses
 import json
+import sys
 import types
 
 import jax
@@ -9,7 +9,7 @@ import pytest
 from helpers import config, sequences
 
 import rnnjax
-from rnnjax._src.ops import dispatch
+from rnnjax._src.ops import dispatch, native
 from rnnjax._src.run import devices, planner
 from rnnjax._src.run.assembly import build_job
 from rnnjax._src.run.config import read_config
@@ -49,8 +49,24 @@ def test_a_long_run_takes_the_fastest_and_the_choice_is_cached_by_shape(timed):
     assert plan.kernel == "scan" and plan.reason.startswith("timed: 1 ms") and "autodiff on cpu" in plan.step_ms
     timed.clear()
     assert planner_for(LONG, optimizer={"lr": 0.5}).choose().reason.endswith("(cached)") and not timed
+    assert planner_for(100).choose().reason.startswith("by rule")  # a short run must not depend on the cache
     planner_for(LONG, train={"batch_size": 4}).choose()
     assert timed
+
+
+def test_when_the_rules_plan_cannot_run_the_others_are_timed(timed, monkeypatch):
+    def time_plan(job, programs, updates):
+        if programs.plan.kernel != "unrolled":
+            raise RuntimeError("out of memory")
+        return 1e-3
+
+    monkeypatch.setattr(planner, "time_plan", time_plan)
+    assert planner_for(LONG).choose().kernel == "unrolled"
+
+
+def test_fast_math_in_cxx_does_not_reach_the_kernel(monkeypatch):
+    monkeypatch.setenv("CXX", f"{sys.executable} -Ofast -ffast-math")
+    assert [flag for flag in native.compile_command() if "fast" in flag][-1] == "-fno-fast-math"
 
 
 def test_a_damaged_cache_entry_is_timed_again(timed, tmp_path):
@@ -102,6 +118,10 @@ def test_beside_a_gpu_the_cpu_is_taken_only_when_measured_faster(timed, monkeypa
     chooser = planner_for(LONG, [gpu], execution={"mesh": {}})
     assert "unrolled + CUDA graphs on gpu" in [plan.label for plan in chooser.candidates()]
     assert chooser.choose().device == device
+    monkeypatch.setitem(dispatch.KERNELS, "cudnn", dispatch.KERNELS["scan"])
+    assert planner_for(10, [gpu], execution={"mesh": {}}).choose().label == "cudnn on gpu"
+    captured = planner_for(10, [gpu], execution={"cuda_graphs": True}).candidates()
+    assert all(plan.cuda_graphs and plan.kernel != "cudnn" for plan in captured)
     assert planner_for(LONG, [gpu], execution={"mesh": {}, "device": "gpu"}).choose().device == "gpu"
 
 
@@ -125,4 +145,3 @@ def test_timing_takes_at_most_five_percent_of_the_run(timed, steps):
     best = race.run(plans)
     assert clock[0] <= max(0.05 * steps * 0.01, 1) and race.untimed == 8 - len(race.seconds)
     assert best.kernel == ("6" if len(race.seconds) > 6 else "0")  # a win within the noise does not count
-    assert dataclasses.replace(race, steps=10).against(rule, plans[1], 0.01, 0.001) is rule

@@ -107,18 +107,23 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(unbroken, c
     assert list(copy.glob("damaged-checkpoint-12-*"))
 
 
-def test_no_flipped_bit_in_a_checkpoint_gives_wrong_weights(unbroken, copy):
+@pytest.mark.parametrize("sealed", [True, False])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # orbax abandons its other reads
+def test_no_flipped_bit_in_a_checkpoint_gives_wrong_weights(unbroken, copy, sealed):
     shutil.rmtree(copy / "checkpoints" / "6")
-    expected, refused = rnnjax.load(unbroken).params, 0
+    if not sealed:
+        (copy / "checkpoints" / "12" / "files.json").unlink()
+    expected, refused = rnnjax.load(unbroken).params, []
     for path in content(copy / "checkpoints"):
         for at in (0.1, 0.5, 0.9) if path.stat().st_size else ():
             flip(path, at)
             try:
                 assert_same_params(rnnjax.load(copy).params, expected)
+                refused.append(False)
             except rnnjax.RunError:
-                refused += 1
+                refused.append(True)
             flip(path, at)
-    assert refused
+    assert all(refused) if sealed else any(refused)
 
 
 @pytest.mark.parametrize("name", ["meta.json", "config.yaml", "assets/schema.json"])

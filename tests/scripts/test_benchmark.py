@@ -32,6 +32,7 @@ def test_a_kernel_that_fails_conformance_does_not_count_as_our_best():
     }
     text = gpu_check.table(timings, {"scan": {"case": {}}, "cudnn": {"case": {"error": "it is off"}}})
     assert "2.00x" in text and "0/1 FAILED" in text
+    assert "2.00x" in gpu_check.table(timings, {"scan": {"case": {}}, "cudnn": {"case": {"skipped": "out of time"}}})
 
 
 def test_a_gpu_gets_every_kernel_in_both_precisions_beside_cudnn():

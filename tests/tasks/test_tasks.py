@@ -106,6 +106,16 @@ def test_a_table_of_labels_gets_a_dated_row_for_each_step_it_can(per_step, first
     assert (found["state"].to_numpy() == frame["state"][first:].to_numpy()).mean() > 0.9
 
 
+@pytest.mark.parametrize("scale", [True, False])
+def test_a_forecast_of_another_quantity_is_scaled_and_scored_by_its_own_spread(scale):
+    x = sequences(features=1)["x"]
+    y = 5000 + 1000 * x[:, -3:, 0]
+    run = rnnjax.train(config(data={"scale": scale}, task={"type": "forecast"}), data={"x": x, "y": y})
+    summary = run.summary
+    assert summary["test"]["mse_scaled"] == pytest.approx(summary["test"]["mse"] / y[:28].var(), rel=1e-4)
+    assert list(summary["baselines"]) == ["mean"] and (not scale or abs(run.predict(x).mean() - y.mean()) < y.std())
+
+
 def test_metrics_do_not_depend_on_the_batch_size():
     data = sequences(1500)
     runs = [rnnjax.train(config(optimizer={"lr": 0.0}, train={"batch_size": n}), data=data) for n in (7, 500)]

@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import json
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from rnnjax._src.spec.errors import RnnjaxError, TrainingError, suggest
 from rnnjax._src.spec.notes import printable
@@ -38,6 +41,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return parser, dict(subparsers.choices)
 
 
+@contextlib.contextmanager
+def _signals_end_the_process() -> Iterator[None]:
+    """KeyboardInterrupt is lost when it lands in JAX's garbage-collection hook. Training has handlers of its own."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: os._exit(128 + number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@_signals_end_the_process()
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()

@@ -73,7 +73,7 @@ class Schema(Spec):
     vocab: int | None = None  # set when the inputs are token ids
     targets: list[str]
     target_scaler: Scaler | None = None
-    target_mean: list[float] | None = None  # on the training split, scaled
+    target_moments: Scaler | None = None  # of the training targets, whether or not they are what scales them
     target_inputs: list[int] | None = None  # in a forecast, where the targets stand among the inputs, if all do
     target_shape: list[int] | None = None  # of one example's or one step's y, as the user gave it
     horizon: int | None = None

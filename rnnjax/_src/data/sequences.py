@@ -141,6 +141,11 @@ def _targets(data: Sequences, goal: Goal) -> tuple[np.ndarray, np.ndarray]:
     return y, present & data.valid()[..., None] if goal.per_step else present
 
 
+def _alike(x: Scaler, y: Scaler) -> bool:
+    spread = np.array(y.std) / x.std
+    return bool((np.abs(x.scale(np.array(y.mean))) < 1).all() and (spread > 1 / 3).all() and (spread < 3).all())
+
+
 def _fit(data: Sequences, train: np.ndarray, goal: Goal, scale: bool) -> Schema:
     x, (y, present) = data.x, _targets(data, goal)
     if not present[train].any():
@@ -150,11 +155,12 @@ def _fit(data: Sequences, train: np.ndarray, goal: Goal, scale: bool) -> Schema:
     def training_rows() -> Iterator[np.ndarray]:
         return (train[part] for part in chunks(len(train), x[0].size))
 
-    fields: dict[str, Any] = {"input_scaler": Scaler.identity(features)}
+    moments = Scaler.identity(0)
+    if not goal.tokens:
+        moments = Scaler.fit((x[rows][data.valid(rows)] for rows in training_rows()), features)
+    fields: dict[str, Any] = {"input_scaler": moments if scale else Scaler.identity(features)}
     if goal.tokens:
         fields["vocab"] = goal.vocab or int(x.max()) + 1
-    elif scale:
-        fields["input_scaler"] = Scaler.fit((x[rows][data.valid(rows)] for rows in training_rows()), features)
     if goal.kind == "classification":
         fields["classes"], fields["class_counts"] = fit_classes(y[train][present[train]], data.origin)
     else:
@@ -163,9 +169,11 @@ def _fit(data: Sequences, train: np.ndarray, goal: Goal, scale: bool) -> Schema:
         scaler = fitted if scale else Scaler.identity(targets)
         if goal.kind == "forecast":
             fields["horizon"] = y.shape[1]
-            if targets == features:
+            if targets == features and _alike(moments, fitted):
                 scaler, fields["target_inputs"] = fields["input_scaler"], list(range(targets))
-        fields.update(target_scaler=scaler, target_mean=scaler.scale(np.array(fitted.mean)).tolist())
+            elif targets == features:
+                note(f"{data.origin}: y has another level or spread than x, so it is not taken to continue x.")
+        fields.update(target_scaler=scaler, target_moments=fitted)
     assert data.y is not None
     return Schema(
         inputs=[f"x{at}" for at in range(features)],

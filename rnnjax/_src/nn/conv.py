@@ -8,6 +8,7 @@ from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, 
 from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Count
+from rnnjax._src.spec.notes import note_once
 
 History = Float[Array, "batch history inputs"]
 
@@ -64,6 +65,8 @@ class Conv1DSpec(LayerSpec):
     activation: Activation = "linear"
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
+        if self.width and self.width < self.stride:
+            note_once(f"{self.name}: its width is below its stride, so it skips steps, and may skip the newest.")
         return Conv1D(inputs, self, rngs)
 
     def time_stride(self) -> int:

@@ -28,7 +28,7 @@ class Linear:
     def project(self, weights: Weights, x: Array, dtype: DTypeLike) -> tuple[Array, Array, Array]:
         return *self.coefficients(weights, x, dtype), x
 
-    def step(self, weights: Weights, carry: Carry, z: Any, keep: None, dtype: DTypeLike) -> tuple[Carry, Array]:
+    def step(self, weights: Weights, carry: Carry, z: Any, keep: Array | None, dtype: DTypeLike) -> tuple[Carry, Array]:
         a, b, x = z
         h = a * carry + b
         return h, self.output(weights, h, x, dtype)

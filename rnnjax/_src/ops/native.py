@@ -77,7 +77,12 @@ def compile_command() -> list[str]:
     # Words before the first flag belong to a launcher, as in "ccache g++".
     split = next((index for index, word in enumerate(chosen) if word.startswith("-")), len(chosen))
     this_cpu = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    return [program, *chosen[1:split], *FLAGS, this_cpu, *chosen[split:], f"-I{jax.ffi.include_dir()}", str(SOURCE)]
+    flags = [*FLAGS, this_cpu, *chosen[split:], "-fno-fast-math"]  # fast math would fold away the rounding in expm1
+    return [program, *chosen[1:split], *flags, f"-I{jax.ffi.include_dir()}", str(SOURCE)]
+
+
+def build_id() -> str:
+    return _cache_key(compile_command())
 
 
 def _cache_key(command: Sequence[str]) -> str:

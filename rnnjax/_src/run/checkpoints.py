@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +19,11 @@ import orbax.checkpoint as ocp
 
 from rnnjax._src.data.storage import fingerprint
 from rnnjax._src.spec.errors import RunError, TrainingError
+from rnnjax._src.spec.files import write_json
 from rnnjax._src.spec.notes import note
 
 KEPT = 2  # the latest, and one to fall back on
+_SEAL = "files.json"  # a digest of each file, so that damage is named even where orbax would not notice it
 Arrays = dict[str, np.ndarray]
 
 
@@ -58,21 +59,22 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-@contextlib.contextmanager
-def _abandoned_reads_ignored() -> Iterator[None]:
-    """When one array fails, orbax closes its event loop under the others, and each then prints a traceback."""
-    before = sys.unraisablehook
-    sys.unraisablehook = lambda event: None if "loop is closed" in str(event.exc_value) else before(event)
-    try:
-        yield
-    except Exception:
-        time.sleep(0.2)  # lets them end
-        raise
-    finally:
-        sys.unraisablehook = before
+def _file_digests(step: Path) -> dict[str, str]:
+    digests = {}
+    for path in step.rglob("*"):
+        if path.is_file() and _SEAL not in path.name:
+            with path.open("rb") as file:
+                digests[path.relative_to(step).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def _read(folder: Path, step: int) -> Snapshot:
+    seal = folder / str(step) / _SEAL
+    if seal.exists():  # a kill may have come before it; the arrays' own checksums then stand alone
+        found = _file_digests(seal.parent)
+        for name, digest in json.loads(seal.read_text()).items():
+            if found.get(name) != digest:
+                raise ValueError(f"{name} has changed")
     manifest = json.loads((folder / str(step) / "manifest" / "metadata").read_text())
     with contextlib.closing(ocp.Checkpointer(ocp.StandardCheckpointHandler())) as reader:
         arrays = {name: np.asarray(each) for name, each in reader.restore(folder / str(step) / "arrays").items()}
@@ -90,7 +92,7 @@ def read_latest(folder: Path) -> Snapshot | None:
     steps = saved_steps(folder)
     for step in reversed(steps):
         try:
-            with _quiet(), _abandoned_reads_ignored():
+            with _quiet():
                 return _read(folder.absolute(), step)
         except Exception as error:  # damage surfaces as almost any type
             reason = str(error).partition("\n")[0][:120] or type(error).__name__
@@ -106,7 +108,8 @@ class CheckpointWriter(contextlib.AbstractContextManager):
     """Writes after `start`, the step of the checkpoint that the run goes on from, or 0."""
 
     def __init__(self, folder: Path, start: int) -> None:
-        self._folder, self.latest = folder.absolute(), start
+        self._folder = folder.absolute()
+        self._unsealed: int | None = None
         for step in saved_steps(folder):
             if step > start:  # damaged, and orbax would refuse to save at or below it
                 (folder / str(step)).rename(folder.parent / f"damaged-checkpoint-{step}-{int(time.time())}")
@@ -142,18 +145,27 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         manifest = _manifest(snapshot.step, arrays, snapshot.progress)
         items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest))
         with self._reported():
+            self._seal()
             self._manager.save(snapshot.step, args=items, force=True)
-        self.latest = snapshot.step
+        self._unsealed = snapshot.step
+
+    def _seal(self) -> None:
+        step, self._unsealed = self._unsealed, None
+        if step is not None:
+            self._manager.wait_until_finished()
+            write_json(self._folder / str(step) / _SEAL, _file_digests(self._folder / str(step)))
 
     def check(self) -> None:
         with self._reported():
             self._manager.check_for_errors()
+            if not self._manager.is_saving_in_progress():
+                self._seal()
 
     def __exit__(self, *failure: Any) -> None:
         with self._stack:
             try:
-                with self._reported():
-                    self._manager.close()  # without it the last save is lost, silently
+                with self._reported(), contextlib.closing(self._manager):  # or the last save is lost, silently
+                    self._seal()
             except TrainingError:
                 if failure[0] is None:
                     raise

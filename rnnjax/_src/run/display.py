@@ -31,7 +31,7 @@ class Display(contextlib.AbstractContextManager):
         if self._bar is None and not last and now - self._shown < LINE_EVERY_S:
             return
         self._shown, rate = now, (step - self._start) / (now - self._began)
-        left = datetime.timedelta(seconds=0 if last else round((self._steps - step) / rate))
+        left = datetime.timedelta(seconds=round((self._steps - step) / rate))
         val = "" if val_loss is None else f"  val {val_loss:.4g}"
         line = f"step {step:,}/{self._steps:,}  loss {loss:.4g}{val}  {rate * self._batch:,.0f} examples/s  {left} left"
         if self._bar is None:

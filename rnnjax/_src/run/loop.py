@@ -104,7 +104,8 @@ class Loop:
 
     def _diverged(self, what: str, step: int) -> TrainingError:
         return TrainingError(
-            f"{what} not finite (NaN or infinite) at step {step:,}. Lower optimizer.lr, or set optimizer.clip_norm."
+            f"{what} not finite (NaN or infinite) at step {step:,}. "
+            "Start a new run with a lower optimizer.lr, or with optimizer.clip_norm."
         )
 
     def _collect(self, keep: int) -> None:

@@ -15,7 +15,7 @@ import jax
 
 from rnnjax._src.ops.conformance import agrees
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
-from rnnjax._src.ops.native import cpu_identity
+from rnnjax._src.ops.native import build_id, cpu_identity
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.config import ExecutionSpec
 from rnnjax._src.run.cost import trace_cost
@@ -27,7 +27,7 @@ from rnnjax._src.run.rules import Rules
 from rnnjax._src.spec.cache import cache_dir
 from rnnjax._src.spec.errors import ConfigError
 from rnnjax._src.spec.files import write_json
-from rnnjax._src.spec.notes import note
+from rnnjax._src.spec.notes import note, say
 
 COMPILE_GUESS_S = 1.5
 SAMPLE_SECONDS, SAMPLES = 0.03, 3
@@ -69,32 +69,38 @@ class Planner:
         return self.choose()
 
     def choose(self) -> Plan:
-        candidates, job = self.candidates(), self._job
-        shapes = sorted((name, each.shape) for name, each in job.parts.network.shapes.items())
-        cost = self._home.cost
+        candidates, job, guess = self.candidates(), self._job, self._home.step_seconds
+        ours = self._from_first_sound([plan for plan in candidates if plan.device == self._home.platform])
+        best, rival, expected = ours[0], candidates[-1], job.steps * guess
+        race_kernels = len(ours) > 1 and BUDGET_SHARE * expected >= 3 * self._trial_guess(best)
+        # Another device may take more than the budget: its trial is paid for by the time that it promises to save.
+        saving = job.steps * (guess - self._rules[rival.device].step_seconds)
+        race_devices = rival.device != best.device and saving > self._trial_guess(best) + self._trial_guess(rival)
+        race = Race(job.steps, self._measure, self._trial_guess, time.perf_counter, untimed=len(ours) - 1)
+        if not race_kernels and not race_devices:  # nor is the cache read, so that a short run always repeats itself
+            return best.model_copy(update=self._account(best, race, expected))
+
+        shapes, cost = sorted((name, each.shape) for name, each in job.parts.network.shapes.items()), self._home.cost
         facts = ([(each.label, each.hardware) for each in candidates], cost.problems, cost.flops, shapes, job.batch)
-        file = _cache_file("plan", *facts, job.parts.optimizer.type, self._execution)
-        if (cached := self._recall(file, candidates)) is not None:
+        file = _cache_file("plan", *facts, job.parts.optimizer.type, self._execution, race_kernels)
+        if (cached := self._recall(file, [*ours, rival])) is not None:
             return cached
-        race = Race(job.steps, self._measure, self._trial_guess, time.perf_counter)
-        ours = [plan for plan in candidates if plan.device == self._home.platform]
-        while (fault := self.fault(ours[0])) is not None:
-            if len(ours) == 1 or self._execution.kernel != "auto":
-                raise ConfigError(f"execution: {fault}. Set execution.kernel and cuda_graphs to auto, and report it.")
-            note(f"{fault}, so it is not used.")
-            ours = [plan for plan in ours[1:] if plan.kernels != ours[0].kernels]
-        best, expected = ours[0], job.steps * self._home.step_seconds
-        if len(ours) > 1 and BUDGET_SHARE * expected >= 3 * self._trial_guess(best):
-            best = race.run(ours)
-        else:
-            race.untimed = len(ours) - 1
-        if (rival := candidates[-1]).device != best.device:
-            best = race.against(best, rival, self._home.step_seconds, self._rules["cpu"].step_seconds)
+        say(f"timing up to {(len(ours) if race_kernels else 1) + race_devices} ways to run this model...")
+        best = race.run(ours) if race_kernels else best
+        best = race.against(best, rival) if race_devices else best
         best = best.model_copy(update=self._account(best, race, expected))
         if race.seconds:
             chosen = {"label": best.label, "reason": best.reason, "step_ms": best.step_ms}
             _remember(file, {**chosen, "steps": job.steps if race.untimed else None})
         return best
+
+    def _from_first_sound(self, plans: list[Plan]) -> list[Plan]:
+        while (fault := self.fault(plans[0])) is not None:
+            plans = [plan for plan in plans if plan.kernels != plans[0].kernels]
+            if not plans:
+                raise ConfigError(f"execution: {fault}. Set execution.kernel and cuda_graphs to auto, and report it.")
+            note(f"{fault}, so it is not used.")
+        return plans
 
     def _account(self, best: Plan, race: Race, expected: float) -> dict[str, Any]:
         step_ms = {label: round(seconds * 1e3, 4) for label, seconds in race.seconds.items()}
@@ -102,6 +108,8 @@ class Planner:
             others = {label: ms for label, ms in step_ms.items() if label != best.label}
             second = min(others, key=lambda label: others[label])
             reason = f"timed: {step_ms[best.label]:.3g} ms a step, against {others[second]:.3g} ms for {second}"
+        elif step_ms:
+            reason = f"timed: {step_ms.get(best.label, math.nan):.3g} ms a step; no other way could be timed"
         elif self._execution.kernel != "auto":
             reason = "asked for in execution.kernel"
         else:
@@ -130,7 +138,8 @@ class Planner:
             if kernel == "autodiff" and not plan.cuda_graphs:
                 continue  # it is the definition
             features = dataclasses.replace(problem, batch=1, time=1, inputs=1, size=1, layers=min(problem.layers, 2))
-            file = _cache_file("checked", rules.devices[0].device_kind, kernel, features, plan.cuda_graphs)
+            build = build_id() if kernel == "fused" else None
+            file = _cache_file("checked", rules.devices[0].device_kind, kernel, build, features, plan.cuda_graphs)
             if file.exists():
                 continue
             fault = agrees(kernel, problem, rules.devices[0], CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
@@ -148,8 +157,8 @@ class Planner:
             updates = math.ceil(SAMPLE_SECONDS / self._rules[plan.device].step_seconds)
             try:
                 return time_plan(self._job, Programs(self._job.parts, plan), updates)
-            except jax.errors.JaxRuntimeError as error:  # out of memory, above all
-                fault = f"{plan.label} fails: {str(error).splitlines()[0]}"
+            except Exception as error:  # a path that is new to a device can fail in any way, and there are others
+                fault = f"{plan.label} fails: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         note(f"{fault}, so it is not used.")
         return None
 

@@ -1,7 +1,7 @@
 """Plans by rule: the one to follow when nothing is timed, and the others worth timing."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
@@ -27,7 +27,7 @@ MIN_SHARDED_SECONDS = 2e-3
 MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
 _LIKELIEST_FIRST = {
     "cpu": ("fused", "scan", "sequential", "chunked", "associative", "wavefront", "paired", "unrolled", "autodiff"),
-    "gpu": ("cudnn", "associative", "chunked", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
+    "gpu": ("chunked", "associative", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
 }
 
 
@@ -72,8 +72,12 @@ class Rules:
             for layer, each in self.cost.problems.items()
         }
 
-    def plan(self, prefer: str | None = None, cuda_graphs: bool = False, tile_scale: float = 1) -> Plan:
-        """`prefer` runs the layers that it can; the rest follow the rule."""
+    def plan(self, prefer: Sequence[str] = (), cuda_graphs: bool = False, tile_scale: float = 1) -> Plan:
+        """Each layer takes the first kernel in `prefer` that can run it, or else the one that needs no check."""
+        if cuda_graphs or self.execution.cuda_graphs is True:
+            if self.execution.kernel == "cudnn":
+                raise ConfigError("execution.cuda_graphs: cuDNN synchronises its stream, which a graph cannot capture.")
+            prefer = [name for name in prefer if name != "cudnn"]
         kernels = {layer: self._kernel(layer, problem, prefer) for layer, problem in self.problems().items()}
         if are_split_cores(self.devices) and self.execution.mesh.data == -1:
             # The fused kernel has threads of its own, and a small step would not repay the exchange of gradients.
@@ -108,18 +112,20 @@ class Rules:
 
     def candidates(self) -> Iterator[Plan]:
         """The rule's plan, then the rest, likeliest first. Keys that the user has set stay as they are."""
+        if self.platform == "gpu":  # these launch far fewer GPU kernels than a loop over time
+            yield self.plan(("cudnn", "associative"))
         yield self.plan()
-        graphs = self.platform == "gpu" and self.execution.cuda_graphs == "auto"
         if self.platform == "cpu":
             yield from (self.plan(tile_scale=scale) for scale in (0.5, 4))
         for name in _LIKELIEST_FIRST.get(self.platform, _LIKELIEST_FIRST["gpu"]):
-            if graphs and name != "cudnn":  # cuDNN synchronises its stream, which a graph cannot capture
-                yield self.plan(name, cuda_graphs=self.execution.kernel != "cudnn")
-            yield self.plan(name)
+            if self.platform == "gpu" and self.execution.cuda_graphs == "auto" and self.execution.kernel != "cudnn":
+                yield self.plan([name], cuda_graphs=True)
+            yield self.plan([name])
 
-    def _kernel(self, layer: str, problem: Problem, prefer: str | None) -> str:
-        if self.execution.kernel == "auto" and prefer and KERNELS[prefer].unsupported(problem) is None:
-            return prefer
+    def _kernel(self, layer: str, problem: Problem, prefer: Sequence[str]) -> str:
+        for name in prefer if self.execution.kernel == "auto" else ():
+            if KERNELS[name].unsupported(problem) is None:
+                return name
         try:
             return choose_kernel(self.execution.kernel, problem)
         except ConfigError as error:

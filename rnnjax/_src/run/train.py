@@ -50,7 +50,7 @@ def train(
     directory = None if out is None else RunDirectory(out)
     with directory.claimed(resume) if directory else contextlib.nullcontext(), persistent_compilation():
         try:
-            return _train(config, data, directory)
+            return _train(config, data, directory, resume)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
                 raise
@@ -71,7 +71,7 @@ def train(
             raise TrainingError(failure + "".join(kept[-1:])) from error
 
 
-def _train(config: Config, data: Any, directory: RunDirectory | None) -> Run:
+def _train(config: Config, data: Any, directory: RunDirectory | None, resume: bool) -> Run:
     devices = find_devices(config.execution.device)
     say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
     if config.execution.device == "auto" and (hint := unused_gpu(devices)):
@@ -79,6 +79,8 @@ def _train(config: Config, data: Any, directory: RunDirectory | None) -> Run:
     earlier = directory if directory and directory.started else None
     if earlier:
         earlier.require_same_run(config)
+    elif resume and directory:
+        note(f"{directory.path} holds no run to resume, so a new one starts there.")
     job, snapshot = build_job(config, data), None
     if earlier:
         earlier.require_same_data(job.dataset, "Restore it, or train into a new directory.")

@@ -34,7 +34,7 @@ class ForecastSpec(NumericSpec):
             if getattr(self, key) and schema.target_inputs is None:
                 raise ConfigError(
                     f"task.{key}: this needs the targets' own past. List every target in data.inputs; "
-                    "for arrays, give y the columns of x."
+                    "for arrays, y must continue the columns of x."
                 )
         if not self.per_column:
             return Forecast(self, schema, Ends(schema.width, horizon * targets, self.pool))

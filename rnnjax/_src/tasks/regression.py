@@ -29,6 +29,11 @@ class Regression(Task[SpecT]):
         assert self.schema.target_scaler is not None
         return self.schema.target_scaler
 
+    @property
+    def _moments(self) -> Scaler:
+        assert self.schema.target_moments is not None
+        return self.schema.target_moments
+
     def _errors(self, output: Output, batch: Batch) -> tuple[Array, Array]:
         y, mask = self.scored(batch)
         return jnp.where(mask, output - y, 0), mask
@@ -50,11 +55,11 @@ class Regression(Task[SpecT]):
             "mse": mse,
             "rmse": mse**0.5,
             "mae": float(sums["absolute"] @ std / values),
-            "mse_scaled": float(sums["squared"].sum() / values),
+            "mse_scaled": float(sums["squared"] @ (std / self._moments.std) ** 2 / values),
         }
 
     def baselines(self, batch: Batch) -> dict[str, Output]:
-        return {"mean": jnp.broadcast_to(jnp.array(self.schema.target_mean, jnp.float32), self.scored(batch)[0].shape)}
+        return {"mean": jnp.broadcast_to(self._scaler.scale(np.array(self._moments.mean)), self.scored(batch)[0].shape)}
 
     def decode(self, output: np.ndarray, probabilities: bool) -> np.ndarray:
         return self._scaler.unscale(output)

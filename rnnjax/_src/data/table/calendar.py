@@ -1,6 +1,7 @@
 """Time columns: reading them, finding their spacing, and continuing them."""
 
 import warnings
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -9,17 +10,34 @@ from pandas.tseries.frequencies import to_offset
 
 from rnnjax._src.data.table.reader import Table
 from rnnjax._src.spec.errors import DataError
+from rnnjax._src.spec.notes import note
 
 _DAY = pd.Timedelta(days=1)
+_DATE_START = r"\s*(?:\d{4}[-/]\d\d?(?:$|[-/])|\d\d?[-/.]\d\d?[-/.]\d{4})"
 _MONTHS = "months"  # a frequency of ours: the same day of every nth month
+
+
+def find_time_column(table: Table, taken: Collection[str | None]) -> str | None:
+    """The first column of dates, or of text that looks like dates, among those with no other part to play."""
+    for name, column in table.frame.items():
+        sample = column.dropna()[:100].astype(str)
+        written = column.dtype.kind == "O" and len(sample) and sample.str.match(_DATE_START).all()
+        if name not in taken and (column.dtype.kind == "M" or written):
+            return name
+    return None
 
 
 def read_times(table: Table, name: str, time_format: str | None) -> tuple[pd.Index, str | None]:
     """Dates or plain numbers, and the format that read the dates if one was needed."""
     column = table.column(name, "data.time")
-    if column.dtype.kind == "M" or (column.dtype.kind in "fiu" and time_format is None):
+    numbers = None if column.dtype.kind == "M" else pd.to_numeric(column, errors="coerce")
+    eight_digits = time_format is None and numbers is not None and numbers.between(1900_01_01, 2199_12_31).all()
+    if eight_digits and pd.to_datetime(column.astype(str), format="%Y%m%d", errors="coerce").notna().all():
+        note(f"{table.origin}: column {name!r} is read as dates written YYYYMMDD.")
+        time_format = "%Y%m%d"
+    if numbers is None:
         times = column
-    elif time_format is None and (numbers := pd.to_numeric(column.astype(str), errors="coerce")).notna().all():
+    elif time_format is None and numbers.notna().all():
         times = numbers
     else:
         times, time_format = _parse_dates(
@@ -39,8 +57,9 @@ def _parse_dates(text: pd.Series, time_format: str | None, place: str) -> tuple[
         try:
             return pd.to_datetime(text, format=pattern, errors="coerce")
         except ValueError:
-            try:  # mixed offsets, as around a change to summer time
-                return pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+            try:  # mixed offsets, as around a change to summer time: all take that of the latest
+                universal = pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+                return universal.dt.tz_convert(pd.to_datetime(text[universal.idxmax()], format=pattern).tz)
             except ValueError as error:
                 raise DataError(f"data.time_format: {error}.") from None
 

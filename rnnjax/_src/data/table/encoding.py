@@ -30,9 +30,11 @@ def _input_columns(spec: "TableSpec", table: Table, time: str | None, goal: Goal
             raise DataError(f"data.inputs: {name!r} is the target, so the model would read its answer. Remove it.")
         return spec.inputs
     names = [name for name in table.frame if name not in (time, spec.series, *hidden) or name in spec.categories]
-    for name in [name for name in names if table.frame[name].dtype.kind in "Mm"]:
-        note(f"{table.origin}: column {name!r} holds times and is not an input.")
-        names.remove(name)
+    for name in list(names):
+        what = "times" if table.frame[name].dtype.kind in "Mm" else "an index" if name in ("", "Unnamed: 0") else None
+        if what:
+            note(f"{table.origin}: column {name!r} holds {what} and is not an input.")
+            names.remove(name)
     return names
 
 
@@ -44,8 +46,8 @@ def _sort_columns(
         if name in spec.targets or (name not in spec.categories and table.numeric_share(name, train) >= 0.5):
             numeric.append(name)
             continue
-        values, present = table.labels(name, "data.inputs")
-        levels = np.unique(values[present & train].astype(str)).tolist()
+        values, present = table.categories(name)
+        levels = np.unique(values[present & train]).tolist()
         if len(levels) > MAX_GUESSED_LEVELS and name not in spec.categories:
             note(f"{table.origin}: column {name!r} has {len(levels):,} different texts and is not an input. "
                  "To use it, list it in data.categories.")  # fmt: skip
@@ -80,7 +82,7 @@ def fit_schema(spec: "TableSpec", series: Series, time: str | None, goal: Goal, 
     else:
         fitted = _fit_scaler(table, spec.targets, "data.targets", train)
         scaler = fitted if spec.scale else Scaler.identity(len(spec.targets))
-        fields.update(target_scaler=scaler, target_mean=scaler.scale(np.array(fitted.mean)).tolist())
+        fields.update(target_scaler=scaler, target_moments=fitted)
     if goal.kind == "forecast":
         fields["horizon"] = goal.horizon or 1
         if set(spec.targets) <= set(inputs):
@@ -133,8 +135,8 @@ def encode(series: Series, schema: Schema, labelled: bool) -> dict[str, np.ndarr
     if schema.categories:
         arrays["codes"] = allocate((rows, len(schema.categories)), np.int32)
     for at, (name, levels) in enumerate(schema.categories.items()):
-        labels, present = table.labels(name, "data.inputs")
-        codes = pd.Index(levels).get_indexer(labels.astype(str))
+        labels, present = table.categories(name)
+        codes = pd.Index(levels).get_indexer(labels)
         if len(unseen := np.unique(labels[present & (codes < 0)])):
             note(f"{table.origin}: column {name!r}: {unseen.tolist()[:10]} were not in training; they get no category.")
         arrays["codes"][:, at] = filled(name, codes, present, -1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,12 @@ class Table:
             numbers = np.where(present, numbers, 0)
             return numbers.astype(np.int64) if (numbers == np.round(numbers)).all() else numbers, present
         return column.astype(str).str.strip().to_numpy(str, na_value=""), ~self._gaps(column).to_numpy()
+
+    def categories(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Values as text, and where they are present. The code 1 is "1", even where a gap has made it 1.0."""
+        values, present = self.labels(name, "data.inputs")
+        distinct, inverse = np.unique(values, return_inverse=True)
+        return np.array([re.sub(r"^(-?\d+)\.0*$", r"\1", str(each)) for each in distinct])[inverse], present
 
 
 def read_table(source: Any, text_columns: Collection[str], missing: Sequence[str | float]) -> Table:

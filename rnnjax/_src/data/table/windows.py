@@ -11,6 +11,7 @@ from rnnjax._src.data.examples import Examples, WindowLayout
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import Dataset, require_examples
 from rnnjax._src.data.storage import fingerprint
+from rnnjax._src.data.table.calendar import find_time_column
 from rnnjax._src.data.table.encoding import encode, fit_schema, value_columns
 from rnnjax._src.data.table.reader import read_table
 from rnnjax._src.data.table.series import Series, order_rows
@@ -45,7 +46,9 @@ def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
     sources = spec.sources(given)
     table = read_table(sources["train"], [*spec.categories, *filter(None, [spec.series])], spec.missing)
     time = spec.time
-    if time is None and (time := next((name for name in table.frame if table.frame[name].dtype.kind == "M"), None)):
+    if time is None and (
+        time := find_time_column(table, [*spec.targets, *spec.categories, *(spec.inputs or ()), spec.series])
+    ):
         note(f"{table.origin}: column {time!r} is taken as the time. Set data.time to choose another.")
     main, shares = order_rows(table, time, spec.series, spec.time_format), spec.shares(sources)
     assigned = _assign(spec, main, goal, shares)
@@ -78,19 +81,29 @@ def _content(series: Series, schema: Schema) -> Iterator[np.ndarray]:
 
 def _assign(spec: "TableSpec", series: Series, goal: Goal, shares: splits.Shares) -> np.ndarray:
     """The split of every row."""
-    if spec.split_by in ("auto", "time"):
+    split_by = spec.split_by
+    if split_by == "auto" and goal.kind != "forecast" and _one_target_a_series(spec, series):
+        split_by = "class" if goal.kind == "classification" else "series"
+        note("each series has one target value, which a split by time would give away, so whole series are held out.")
+    if split_by in ("auto", "time"):
         what = "rows" if spec.series is None else "rows of each series"
         return np.concatenate([splits.in_order(shares, length, what) for length in series.lengths.tolist()])
     if spec.series is None:
         raise DataError(
             f"data.split_by: {spec.split_by!r} holds out whole series. Name their id column in data.series."
         )
-    if spec.split_by == "series":
+    if split_by == "series":
         return np.repeat(splits.at_random(shares, len(series.lengths), "series", spec.seed), series.lengths)
     if goal.kind != "classification":
         raise DataError("data.split_by: 'class' needs task.type: classification. Use 'series' or 'time'.")
     last_labels = series.table.labels(spec.targets[0], "data.targets")[0][series.borders[1:] - 1]
     return np.repeat(splits.stratified(shares, last_labels, "series", spec.seed), series.lengths)
+
+
+def _one_target_a_series(spec: "TableSpec", series: Series) -> bool:
+    member = np.repeat(np.arange(len(series.lengths)), series.lengths)
+    columns = (series.table.column(name, "data.targets").replace("", None) for name in spec.targets)
+    return len(series.lengths) > 1 and all(column.groupby(member).nunique().max() <= 1 for column in columns)
 
 
 def _scored_rows(spec: "TableSpec", schema: Schema, goal: Goal) -> tuple[int, int]:
