@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--cells", nargs="+", default=list(GATES), choices=GATES)
     parser.add_argument("--against", nargs="*", default=list(CONTENDERS), choices=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a sample")
+    parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a sample")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))
     parser.add_argument("--chart", type=Path, help="write a chart of the updates to this image")
     options = parser.parse_args()

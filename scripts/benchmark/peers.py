@@ -59,7 +59,8 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     rngs, kind = nnx.Rngs(0), {"lstm": nnx.OptimizedLSTMCell, "gru": nnx.GRUCell}[cell]
     widths = [workload.inputs, *workload.sizes]
     layers = [nnx.RNN(kind(inputs, size, rngs=rngs)) for inputs, size in zip(widths, workload.sizes, strict=False)]
-    graph, params, rest = nnx.split(nnx.List([*layers, nnx.Linear(widths[-1], 1, rngs=rngs)]), nnx.Param, ...)
+    model = nnx.List([*layers, nnx.Linear(widths[-1], 1, rngs=rngs)])
+    graph, params, rest = nnx.graphdef(model), nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
     optimizer = optax.adam(1e-3)
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:

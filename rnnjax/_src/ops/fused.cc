@@ -361,11 +361,12 @@ struct Job : Plan, Arrays {
         const Int unit = column % p.units, k1 = min(k0 + block, depth);
         const float* source = from + column / p.units * size + p.first + unit;
         n = min(p.units - unit, backward ? kLine : kPanel - column % kPanel);
-        for (Int k = k0; k < k1; ++k) {
-          const float* row = source + k * gates * size;
-          if (!backward) copy(to + (column / kPanel * depth + k) * kPanel + column % kPanel, row, n);
-          else for (Int j = 0; j < n; ++j) to[k0 * p.columns + (column + j) * kPanel + k - k0] = row[j];
-        }
+        const Int width = gates * size;
+        for (Int k = k0; k < k1; ++k)
+          if (backward) __builtin_prefetch(source + k * width + 2 * kLine);  // too many rows for the hardware to follow
+          else copy(to + (column / kPanel * depth + k) * kPanel + column % kPanel, source + k * width, n);
+        for (Int j = 0; backward && j < n; ++j)
+          for (Int k = k0; k < k1; ++k) to[k0 * p.columns + (column + j) * kPanel + k - k0] = source[k * width + j];
       }
   }
   Right weights(const Part& p, const float* plain, const float* packed, Int depth) const {

@@ -27,7 +27,7 @@ class Cost:
         """A guess, good to a small factor. It uses no clock, so a plan that follows from it is repeatable."""
         sequential = sum(each.time * each.layers * each.directions for each in self.problems.values())
         if platform == "cpu":
-            return rows * self.flops / (40e9 * cores()) + sequential * 1e-6 + self.parameters * 3e-9 + 1e-5
+            return rows * self.flops / (60e9 * cores()) + sequential * 1e-6 + self.parameters * 3e-9 + 1e-5
         return rows * self.flops / 20e12 + sequential * 2e-5 + 1e-4
 
 

@@ -15,7 +15,7 @@ from rnnjax._src.run.devices import are_split_cores, describe, free_bytes
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.spec.errors import ConfigError
 
-DISPATCH_SECONDS = 1.0  # long enough to hide the host and reuse buffers, short enough to answer Ctrl-C
+DISPATCH_SECONDS = 2.0  # each dispatch faults its buffers in afresh, but Ctrl-C has to wait for it
 MAX_STEPS_PER_DISPATCH = 1000
 LOAD_BYTES = 32 * 2**20
 # Activations of one micro-batch on a CPU. The fused kernel tiles for the cache by itself, and only wants its
