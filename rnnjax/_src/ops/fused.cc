@@ -40,6 +40,7 @@ constexpr int kLanes = 4, kRows = 5, kVectors = 4;
 constexpr int kLanes = 4, kRows = 4, kVectors = 2;
 #endif
 constexpr Int kPanel = kLanes * kVectors, kLine = 16;  // in floats: a register tile's width, and a cache line
+constexpr Int kCachedFloats = kLanes == 16 ? 150'000 : 75'000;  // about half the L2 cache of such a CPU
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -62,6 +63,14 @@ ALWAYS inline void store(float* to, Vec value, int lanes = kLanes) {
 #else
   UNROLL for (int i = 0; i < kLanes - 1; ++i) if (i < lanes) to[i] = value[i];
 #endif
+}
+
+// Keeps GCC from loading a vector again for each of its uses.
+ALWAYS inline Vec in_register(Vec value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 // Calls body(offset, lanes) over n floats. Only the last call can have fewer than kLanes.
@@ -122,22 +131,35 @@ struct Wanted {
 template <int Rows, int Vectors>
 void multiply_tile(const Left& left, const Right& right, Int depth, float* out, Int stride, bool accumulate,
                    const float* upcoming, const float* const* wanted, Int count) {
-  Vec sums[Rows][Vectors] = {};
+  // A multiply-add waits for the one before it on the same sum, so a small tile keeps several sets of sums going.
+  constexpr int kWays = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 6 ? 2 : 1;
+  Vec sums[kWays][Rows][Vectors] = {};
   const float *a = left.data, *b = right.data;
   UNROLL for (int i = 0; i < Rows; ++i)
     UNROLL for (int j = 0; j < Vectors * kLanes; j += kLine) __builtin_prefetch(out + i * stride + j, 1);
-#pragma GCC unroll 2
-  for (Int k = 0; k < depth; ++k, a += left.k_stride, b += right.k_stride) {
-    if (Rows > 3) __builtin_prefetch(upcoming + (b - right.data), 0, 2);
-    if (k < count) __builtin_prefetch(wanted[k], 0, 2);
+  auto add_product = [&](int way) ALWAYS {
     Vec columns[Vectors];
-    UNROLL for (int j = 0; j < Vectors; ++j) columns[j] = load(b + j * kLanes);
+    UNROLL for (int j = 0; j < Vectors; ++j) columns[j] = in_register(load(b + j * kLanes));
     UNROLL for (int i = 0; i < Rows; ++i)
-      UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += a[i * left.row_stride] * columns[j];
+      UNROLL for (int j = 0; j < Vectors; ++j) sums[way][i][j] += a[i * left.row_stride] * columns[j];
+    a += left.k_stride, b += right.k_stride;
+  };
+  Int k = 0;
+  if constexpr (kWays > 1) {
+    for (; count; --count) __builtin_prefetch(*wanted++, 0, 2);
+    for (; k + 4 <= depth; k += 4) UNROLL for (int i = 0; i < 4; ++i) add_product(i % kWays);
   }
+  for (const Int busy = Rows > 3 && upcoming ? depth : count; k < busy; ++k) {
+    if (Rows > 3 && upcoming) __builtin_prefetch(upcoming + (b - right.data), 0, 2);
+    if (k < count) __builtin_prefetch(wanted[k], 0, 2);
+    add_product(0);
+  }
+#pragma GCC unroll 2
+  for (; k < depth; ++k) add_product(0);
   UNROLL for (int i = 0; i < Rows; ++i) UNROLL for (int j = 0; j < Vectors; ++j) {
     float* to = out + i * stride + j * kLanes;
-    store(to, accumulate ? load(to) + sums[i][j] : sums[i][j]);
+    UNROLL for (int way = 1; way < kWays; ++way) sums[0][i][j] += sums[way][i][j];
+    store(to, accumulate ? load(to) + sums[0][i][j] : sums[0][i][j]);
   }
 }
 
@@ -165,7 +187,7 @@ void multiply(Left left, Right right, Int rows, Int depth, Int columns, float* o
         tile_for(height + (tile < taller), ceil_div(columns - p * kPanel, kLanes))(
             {left.data + i * left.row_stride + k * left.k_stride, left.row_stride, left.k_stride},
             {panel, right.k_stride, 0}, min(block, depth - k), out + i * stride + p * kPanel, stride, accumulate || k,
-            tile * kLine < kPanel ? next + tile * kLine : panel, wanted.lines + fetched, count);
+            tile * kLine < kPanel ? next + tile * kLine : nullptr, wanted.lines + fetched, count);
         fetched += count;
       }
     }
@@ -266,7 +288,7 @@ struct Plan : Settings {
     packs = backward || batch * time > 8 || gates * size % kLanes;
     // Parts meet after every step, so they pay only where groups would have too few rows to hide reading the weights.
     // That takes few rows while the weights fit in the L2 cache, and ever more once they do not.
-    const Int each = ceil_div(threads, models), enough_rows = recurrent > 150'000 ? recurrent / 4096 : 2;
+    const Int each = ceil_div(threads, models), enough_rows = recurrent > kCachedFloats ? recurrent / 4096 : 2;
     groups = max(1, min(each, batch / enough_rows));
     parts = packs ? max(1, min(min(each / groups, size / 32), recurrent * ceil_div(batch, groups) / 30'000)) : 1;
     units = min(size, round_up(ceil_div(size, parts), kLanes / 2));
