@@ -7,8 +7,10 @@ from rnnjax._src.spec.errors import ConfigError, DataError, RnnjaxError, RunErro
 
 if TYPE_CHECKING:
     from rnnjax._src.nn.cells import Cell, LinearCell
+    from rnnjax._src.nn.layer import Layer
     from rnnjax._src.nn.rnn import RNN
     from rnnjax._src.run.config import Config
+    from rnnjax._src.run.register import register
     from rnnjax._src.run.run import Run, load
     from rnnjax._src.run.train import train
 
@@ -19,12 +21,14 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "Layer",
     "LinearCell",
     "RnnjaxError",
     "Run",
     "RunError",
     "TrainingError",
     "load",
+    "register",
     "train",
 ]
 
@@ -32,10 +36,12 @@ __all__ = [
 _HOMES = {
     "Cell": "nn.cells",
     "LinearCell": "nn.cells",
+    "Layer": "nn.layer",
     "RNN": "nn.rnn",
     "Config": "run.config",
     "Run": "run.run",
     "load": "run.run",
+    "register": "run.register",
     "train": "run.train",
 }
 

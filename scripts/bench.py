@@ -3,20 +3,24 @@
 python scripts/bench.py                          # updates, start-up and the parallel cell
 python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
 python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
+python scripts/bench.py corpus images            # 1 GB of pairs and 20,000 images, both generated
 """
 
 import argparse
 import contextlib
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from benchmark import large_data
 from benchmark.report import draw_chart, figure, markdown
 from benchmark.worker import SCRIPTS, TUNED_ALLOCATOR, Worker, environment
 from benchmark.workloads import GATES, WORKLOADS, Workload
@@ -31,7 +35,16 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any], dict[str, str]]] = {
     "Flax": ("peer", {"library": "flax"}, {}),
     "Keras": ("peer", {"library": "keras"}, {}),
 }
-ACCURACY = {"etth1": "mse_scaled", "japanese_vowels": "accuracy", "mnist1d": "accuracy", "cmapss": "rmse"}
+ACCURACY = {
+    "etth1": "mse_scaled",
+    "japanese_vowels": "accuracy",
+    "mnist1d": "accuracy",
+    "cmapss": "rmse",
+    "adding": "mse",
+    "shakespeare": "loss",
+    "shakespeare_mingru": "loss",
+    "g2p": "sequence_error",
+}
 STARTUP_UPDATES = 20_000
 
 
@@ -100,14 +113,33 @@ def parallel(options: argparse.Namespace) -> dict[str, float]:
     return ms
 
 
-def _process(arguments: list[str], **variables: str) -> tuple[float, str]:
+class Finished(NamedTuple):
+    seconds: float
+    output: str
+    peak_bytes: int  # resident, less the pages of mapped files; sampled every 20 ms, on Linux
+
+
+def _process(arguments: list[str], **variables: str) -> Finished:
     settings = environment(**CPU, **variables)
     settings.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    began = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], env=settings, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
-    return time.perf_counter() - began, done.stdout
+    began, peak, output, errors = time.perf_counter(), 0, None, ""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, *arguments], env=settings, stdout=pipe, stderr=pipe, text=True) as process:
+        while output is None:
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max(peak, 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output, errors = process.communicate(timeout=0.02)
+    if process.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{errors}")
+    return Finished(time.perf_counter() - began, output, peak)
+
+
+def _trained(config: str, *overrides: str, **variables: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        done = _process(["-m", "rnnjax", "train", config, *overrides, "--out", folder, "--json"], **variables)
+    return {**json.loads(done.output), "seconds": done.seconds, "peak_bytes": done.peak_bytes}
 
 
 def startup(options: argparse.Namespace) -> dict[str, float]:
@@ -122,8 +154,8 @@ def startup(options: argparse.Namespace) -> dict[str, float]:
             Path(folder, "tiny.yaml").write_text(json.dumps(config))
             for name in ("rnnjax, empty cache", "rnnjax"):
                 command = ["-m", "rnnjax", "train", f"{folder}/tiny.yaml", "--out", f"{folder}/{name}"]
-                samples[name].append(_process(command, RNNJAX_CACHE_DIR=f"{folder}/cache")[0])
-        samples["PyTorch"].append(_process(["-c", loop.format(STARTUP_UPDATES)])[0])
+                samples[name].append(_process(command, RNNJAX_CACHE_DIR=f"{folder}/cache").seconds)
+        samples["PyTorch"].append(_process(["-c", loop.format(STARTUP_UPDATES)]).seconds)
     seconds = {name: statistics.median(each) for name, each in samples.items()}
     title = f"tiny, {STARTUP_UPDATES:,} updates"
     rows = [{title: name, "s": figure(s), "of PyTorch": f"{s / seconds['PyTorch']:.2f}"} for name, s in seconds.items()]
@@ -133,21 +165,59 @@ def startup(options: argparse.Namespace) -> dict[str, float]:
 
 def accuracy(options: argparse.Namespace) -> dict[str, Any]:
     results, rows = {}, []
-    for name, metric in ACCURACY.items():
-        with tempfile.TemporaryDirectory() as folder:
-            config = str(SCRIPTS.parent / "configs" / f"{name}.yaml")
-            seconds, output = _process(["-m", "rnnjax", "train", config, "--out", folder, "--json"])
-        summary = results[name] = {**json.loads(output), "seconds": seconds}
-        test = summary["test"]
-        baselines = ", ".join(f"{key} {each[metric]:.3f}" for key, each in summary["baselines"].items())
-        scores = {"test": f"{metric} {test[metric]:.3f}", "examples": f"{test['count']:,}", "baselines": baselines}
-        rows.append({"config": name, **scores, "s": f"{seconds:.0f}"})
+    for name in options.configs:
+        summary = results[name] = _trained(str(SCRIPTS.parent / "configs" / f"{name}.yaml"))
+        metric, split = ACCURACY[name], "test" if summary["test"] else "val"
+        baselines = ", ".join(
+            f"{key} {each[metric]:.4g}" for key, each in summary["baselines"].items() if metric in each
+        )
+        scores = {"score": f"{split} {metric} {summary[split][metric]:.4g}", "count": f"{summary[split]['count']:,}"}
+        rows.append({"config": name, **scores, "baselines": baselines, "s": f"{summary['seconds']:.0f}"})
+        print(rows[-1], file=sys.stderr)
     print("\n" + markdown(rows))
     return results
 
 
+def _cold_and_warm(
+    title: str, generate: Callable[[Path], dict[str, Any]], warm: dict[str, list[str]]
+) -> dict[str, Any]:
+    """A run that has to prepare its data, then runs that find it in the cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = large_data.written(generate(Path(folder)), Path(folder))
+        runs = {"empty cache": [], **warm}
+        results = {name: _trained(config, *each, RNNJAX_CACHE_DIR=f"{folder}/cache") for name, each in runs.items()}
+    rows = [
+        {
+            title: name,
+            "s": f"{each['seconds']:.0f}",
+            "peak GB": f"{each['peak_bytes'] / 1e9:.2f}",
+            "input wait": f"{each['timing']['input_wait_s'] / each['timing']['train_s']:.2%}",
+            "test accuracy": f"{each['test']['accuracy']:.3f}",
+        }
+        for name, each in results.items()
+    ]
+    print("\n" + markdown(rows))
+    return results
+
+
+def corpus(options: argparse.Namespace) -> dict[str, Any]:
+    return _cold_and_warm("1 GB of pairs", lambda folder: large_data.pair_corpus(folder, 10**9), {})
+
+
+def images(options: argparse.Namespace) -> dict[str, Any]:
+    warm = {"cached": [], "cached, streamed": ["execution.residency=stream"]}
+    return _cold_and_warm("20,000 images", lambda folder: large_data.image_folder(folder, 20_000), warm)
+
+
 def main() -> None:
-    parts = {"updates": updates, "startup": startup, "parallel": parallel, "accuracy": accuracy}
+    parts = {
+        "updates": updates,
+        "startup": startup,
+        "parallel": parallel,
+        "accuracy": accuracy,
+        "corpus": corpus,
+        "images": images,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument(
@@ -155,6 +225,7 @@ def main() -> None:
     )
     parser.add_argument("--cells", nargs="+", default=list(GATES), choices=GATES)
     parser.add_argument("--against", nargs="*", default=list(CONTENDERS), choices=CONTENDERS)
+    parser.add_argument("--configs", nargs="+", default=list(ACCURACY), choices=ACCURACY, help="for accuracy")
     parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a sample")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))

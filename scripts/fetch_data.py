@@ -11,6 +11,7 @@ import argparse
 import hashlib
 import io
 import pickletools
+import re
 import sys
 import urllib.request
 from collections.abc import Callable
@@ -48,6 +49,13 @@ CMAPSS = (
     Remote(_TURBOFAN + "train_FD001.txt", "963b5e22825b34d8b21c69e1aeb4af3e647050eb672ee8834ba4b5d91d2de0f8"),
     Remote(_TURBOFAN + "test_FD001.txt", "3cda7109ce17bafb5443f2ac926cfcf88154b941b8c4cf95eb55d1ddd6f52851"),
     Remote(_TURBOFAN + "RUL_FD001.txt", "a19c8ec94931949d0485bdc35118206e9c81c4547b422efb9cf86f4ceddbceca"),
+)
+SHAKESPEARE = Remote(
+    "karpathy/char-rnn/6f9487a6fe/data/tinyshakespeare/input.txt",
+    "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+)
+CMUDICT = Remote(
+    "cmusphinx/cmudict/0f8072f814/cmudict.dict", "81917843c7f44ce2b094ac63873c2c7a4cf802040792c455ba3ca406891c3d22"
 )
 MNIST1D = Remote("greydanus/mnist1d/7878d96082/mnist1d_data.pkl", None)
 MNIST1D_COUNTS = {"train": 4000, "test": 1000}
@@ -148,7 +156,23 @@ def mnist1d(get: Getter, folder: Path | None) -> Files:
     return files
 
 
-DATASETS = {each.__name__: each for each in (etth1, japanese_vowels, mnist1d, cmapss)}
+def shakespeare(get: Getter, folder: Path | None) -> Files:
+    """Compiled by Karpathy, MIT."""
+    return {"shakespeare.txt": get(SHAKESPEARE)}
+
+
+def g2p(get: Getter, folder: Path | None) -> Files:
+    """CMUdict: Carnegie Mellon University, BSD style. Drops comments, stress marks and the (2) of a variant."""
+    pairs: dict[tuple[str, str], None] = {}
+    for line in get(CMUDICT).decode().splitlines():
+        word, _, sounds = line.partition(" #")[0].partition(" ")
+        pairs[re.sub(r"\(\d+\)$", "", word), re.sub(r"\d", "", sounds.strip())] = None
+    return {
+        "cmudict.tsv": "".join(f"{word}\t{sounds}\n" for word, sounds in [("spelling", "phonemes"), *pairs]).encode()
+    }
+
+
+DATASETS = {each.__name__: each for each in (etth1, japanese_vowels, mnist1d, cmapss, shakespeare, g2p)}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,9 +5,28 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("RNNJAX_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "rnnjax"))
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def forget_registrations():
+    from rnnjax._src.run import register
+
+    tables = [
+        register.REGISTERED,
+        register.LAYERS.classes,
+        register.OPTIMIZERS.classes,
+        register.CELLS,
+        register.losses.REGISTERED,
+    ]
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        table.clear()
+        table.update(entries)

@@ -27,6 +27,11 @@ def hourly(rows=200, seed=0):
     )
 
 
+def sentences(count, seed=0, words=("red", "green", "blue", "cat", "dog", "runs"), most=6):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(words, rng.integers(1, most + 1))) for _ in range(count)]
+
+
 def config(**sections):
     """A small regression on one device. A section's keys are merged into the default's."""
     base = {

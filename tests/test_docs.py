@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_snippets_run_and_links_resolve(page, tmp_path, monkeypatch):
+def test_snippets_run_and_links_resolve(page, tmp_path, monkeypatch, forget_registrations):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
     for language, code in re.findall(r"```(python|yaml)\n(.*?)```", text, re.DOTALL):

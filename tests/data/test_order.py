@@ -4,7 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 from rnnjax._src.data import splits
-from rnnjax._src.data.order import batch_indices, permute, steps_per_epoch
+from rnnjax._src.data.order import BucketOrder, StreamOrder, batch_indices, permute, steps_per_epoch
 from rnnjax._src.data.schema import Scaler
 
 seeds = st.integers(0, 2**32 - 1)
@@ -58,3 +58,22 @@ def test_a_scaler_fitted_in_chunks_matches_numpy(offset, cut):
     scaler = Scaler.fit([values[:cut], values[cut:]], 2)
     np.testing.assert_allclose(scaler.mean, np.nanmean(values, 0), atol=1e-8)
     np.testing.assert_allclose(scaler.std, [np.nanstd(values[:, 0]), 1.0], rtol=1e-8)
+
+
+@hypothesis.given(buckets=st.lists(st.integers(0, 3), min_size=1, max_size=60), batch=st.integers(1, 9))
+def test_an_epoch_in_buckets_sees_each_example_once_and_seldom_mixes(buckets, batch):
+    order = BucketOrder(np.array(buckets), batch, seed=3)
+    index = order.indices(order.steps + np.arange(order.steps))
+    assert sorted(index[index >= 0]) == list(range(len(buckets)))
+    assert sum(len({buckets[at] for at in row if at >= 0}) > 1 for row in index) <= 3
+
+
+@hypothesis.given(lengths=st.lists(st.integers(1, 5), min_size=1, max_size=9), batch=st.integers(1, 4))
+def test_each_slot_follows_one_stream_from_its_start(lengths, batch):
+    borders = np.r_[0, np.cumsum(lengths)]
+    order = StreamOrder(borders, batch)
+    index = order.indices(np.arange(order.steps))
+    assert sorted(index[index >= 0]) == list(range(borders[-1]))
+    for step, slot in np.argwhere(index >= 0):
+        assert order.starts_streams(step) == (index[step, slot] in borders)
+        assert order.starts_streams(step) or index[step - 1, slot] == index[step, slot] - 1

@@ -11,7 +11,8 @@ from rnnjax import Config
 from rnnjax._src.nn.catalogue import GRUCell, LSTMCell
 from rnnjax._src.nn.conv import Conv1DSpec
 from rnnjax._src.nn.layer import Context
-from rnnjax._src.nn.model import Ends, Network
+from rnnjax._src.nn.model import Ends
+from rnnjax._src.nn.network import Network
 from rnnjax._src.nn.pooling import pool
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.stepwise import LayerNorm

@@ -1,6 +1,7 @@
 import hashlib
 import io
 import pickle
+import re
 
 import fetch_data
 import numpy as np
@@ -48,4 +49,11 @@ def test_cycles_left_are_capped_and_given_only_at_a_test_engines_end():
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_config_with_a_file_says_how_to_fetch_it(path):
     needs_file = getattr(Config.load(path).data, "path", None) is not None
-    assert needs_file == (path.stem in fetch_data.DATASETS) == (f"fetch_data.py {path.stem}" in path.read_text())
+    named = re.findall(r"fetch_data.py (\w+)", path.read_text())
+    assert needs_file == bool(named) and set(named) <= set(fetch_data.DATASETS)
+
+
+def test_variants_keep_their_word_and_lose_their_stress():
+    text = b"null N AH1 L\nread R EH1 D # past\nread(2) R IY1 D\nread(3) R IY0 D\n"
+    (content,) = fetch_data.g2p(lambda remote: text, None).values()
+    assert content.decode().splitlines()[1:] == ["null\tN AH L", "read\tR EH D", "read\tR IY D"]

@@ -1,8 +1,10 @@
 """Each command returns its result twice: for --json, and as text."""
 
+import importlib
 import io
 import itertools
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,6 @@ def _default_out(config: str, resume: bool) -> Path:
 
 
 def _train(arguments: Namespace) -> Result:
-    split_cores()
     out = arguments.out or _default_out(arguments.config, arguments.resume)
     summary = train(arguments.config, out=out, resume=arguments.resume, overrides=arguments.overrides).summary
     timing = summary["timing"]
@@ -43,7 +44,10 @@ def _train(arguments: Namespace) -> Result:
 
 
 def _evaluate(arguments: Namespace) -> Result:
-    scores = load(arguments.run).evaluate(arguments.data)
+    run, files = load(arguments.run), arguments.data or [None]
+    if len(files) > (2 if run.config.data.type == "pairs" else 1):
+        raise ConfigError("--data names one file, or for pairs two aligned ones.")
+    scores = run.evaluate(files if len(files) == 2 else files[0])
     return scores, score_table(scores)
 
 
@@ -51,19 +55,22 @@ def _predict(arguments: Namespace) -> Result:
     output = Path(arguments.output) if arguments.output else None
     if output and output.resolve() == Path(arguments.file).resolve():
         raise ConfigError(f"-o {output} would overwrite the input. Choose another name.")
-    query, predicted = load(arguments.run)._predict(arguments.file, arguments.probabilities)
+    run, as_array = load(arguments.run), output is not None and output.suffix in (".npy", ".npz")
+    query, predicted = run._predict(arguments.file, run._distribution(arguments.probabilities, False, not as_array))
     if output is None:
         frame = query.as_frame(predicted)
         rows = json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15) or "[]")
         return {"rows": len(frame), "predictions": rows}, printable(to_csv(frame)).removesuffix("\n")
     content = io.BytesIO()
-    result = query.as_array(predicted) if output.suffix in (".npy", ".npz") else query.as_frame(predicted)
+    result = query.as_array(predicted) if as_array else query.as_frame(predicted)
     if output.suffix == ".npy":
         np.save(content, result)
     elif output.suffix == ".npz":
         np.savez(content, y=result)
     elif output.suffix == ".parquet":
         result.to_parquet(content, index=False)  # type: ignore[union-attr]
+    elif output.suffix == ".txt" and run.config.task.type == "seq2seq":  # aligned with the sources
+        content.write("".join(" ".join(text.splitlines()) + "\n" for text in predicted.ravel()).encode())
     else:
         content.write(to_csv(result).encode())
     try:
@@ -77,4 +84,36 @@ def _predict(arguments: Namespace) -> Result:
     return {"rows": len(result), "output": str(output)}, f"Wrote {len(result):,} rows to {output}."
 
 
-COMMANDS = {"train": _train, "eval": _evaluate, "predict": _predict}
+def _generate(arguments: Namespace) -> Result:
+    options = {name: getattr(arguments, name) for name in ("length", "temperature", "top_k", "top_p", "seed")}
+    text = load(arguments.run).generate(arguments.prompt, **options)
+    return {"prompt": arguments.prompt, "text": text}, printable(text)
+
+
+def _import(name: str) -> None:
+    """A module on the path or in the working directory, or a file. What its own code raises keeps its traceback."""
+    file = Path(name) if name.endswith(".py") else None
+    module, folder = (file.stem, file.resolve().parent) if file else (name, Path.cwd())
+    absent = ConfigError(f"--import {name}: there is no such module or file. Check the name and the working directory.")
+    if (file and not file.is_file()) or not all(module.split(".")):
+        raise absent
+    sys.path.insert(0, str(folder))
+    try:
+        imported = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            raise absent from None
+        raise
+    if file and Path(getattr(imported, "__file__", None) or "").resolve() != file.resolve():
+        raise ConfigError(f"--import {name}: another module is already called {module!r}. Rename the file.")
+
+
+_COMMANDS = {"train": _train, "eval": _evaluate, "predict": _predict, "generate": _generate}
+
+
+def run_command(name: str, arguments: Namespace) -> Result:
+    if name == "train":
+        split_cores()  # before a user's module can start JAX
+    for module in arguments.imports:
+        _import(module)
+    return _COMMANDS[name](arguments)

@@ -23,6 +23,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         added.add_argument("--json", action="store_true", help="print one JSON object on stdout, and nothing else")
+        about = "first import this module or .py file, for the parts that it registers; may be repeated"
+        added.add_argument("--import", dest="imports", metavar="MODULE", action="append", default=[], help=about)
         return added
 
     train = command("train", "train a model from a config")
@@ -32,12 +34,24 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     evaluate = command("eval", "score a run on its own held-out data, or on a new file")
     evaluate.add_argument("run", metavar="DIR")
-    evaluate.add_argument("--data", metavar="FILE", help="score every example in this file")
+    evaluate.add_argument(
+        "--data", metavar="FILE", action="append", help="score every example in this file; twice for aligned files"
+    )
     predict = command("predict", "predict for a new file")
     predict.add_argument("run", metavar="DIR")
     predict.add_argument("file", metavar="FILE")
-    predict.add_argument("-o", "--output", metavar="OUT", help=".csv, .parquet, .npy or .npz (default: CSV on stdout)")
+    predict.add_argument(
+        "-o", "--output", metavar="OUT", help=".csv, .parquet, .npy, .npz or .txt (default: CSV on stdout)"
+    )
     predict.add_argument("--probabilities", action="store_true", help="a column per class in place of the label")
+    generate = command("generate", "write text with a language model or a seq2seq model")
+    generate.add_argument("run", metavar="DIR")
+    generate.add_argument("--prompt", metavar="TEXT", default="", help="the text to go on from")
+    generate.add_argument("--length", metavar="N", type=int, default=200, help="the most new tokens (default: 200)")
+    generate.add_argument("--temperature", metavar="T", type=float, default=1.0, help="0 takes the likeliest token")
+    generate.add_argument("--top-k", metavar="K", type=int, help="draw from the K likeliest tokens")
+    generate.add_argument("--top-p", metavar="P", type=float, help="draw from the fewest tokens that hold this share")
+    generate.add_argument("--seed", metavar="N", type=int, default=0)
     return parser, dict(subparsers.choices)
 
 
@@ -71,9 +85,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = commands[words[0]].parse_intermixed_args(words[1:])  # overrides may follow --out
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the result
-            from rnnjax._src.cli.commands import COMMANDS
+            from rnnjax._src.cli.commands import run_command
 
-            result, text = COMMANDS[words[0]](arguments)
+            result, text = run_command(words[0], arguments)
         print(json.dumps(result) if arguments.json else text, flush=True)
     except RnnjaxError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -24,8 +24,9 @@ def score_table(scores: Mapping[str, Any]) -> str:
         return "Nothing was held out, so there are no scores."
     rows |= {f"  {name}": metrics for name, metrics in scores["baselines"].items()}
     columns = [*(name for name in next(iter(rows.values())) if name != "count"), "count"]
-    lines = [" " * 12 + "".join(f"{name:>12}" for name in columns)]
+    widths = {name: max(len(name) + 2, 12) for name in columns}
+    lines = [" " * 12 + "".join(name.rjust(widths[name]) for name in columns)]
     for label, metrics in rows.items():
-        cells = (f"{metrics[name]:>12,}" if name == "count" else f"{metrics[name]:>12.4g}" for name in columns)
-        lines.append(f"{label:<12}" + "".join(cells))
+        cells = {name: format(value, "," if name == "count" else ".4g") for name, value in metrics.items()}
+        lines.append(f"{label:<12}" + "".join(cells.get(name, "").rjust(widths[name]) for name in columns))
     return "\n".join(lines)

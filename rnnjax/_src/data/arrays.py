@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from rnnjax._src.data import live
+from rnnjax._src.data.schema import Goal
 from rnnjax._src.data.sequences import Sequences, SequenceSpec
-from rnnjax._src.data.source import SOURCES, existing
+from rnnjax._src.data.source import SOURCES, Dataset, existing
+from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import DataError, suggest
 from rnnjax._src.spec.notes import note
 
@@ -19,8 +22,17 @@ _NAMES = ("x", "y", "lengths")
 
 @SOURCES.add("arrays")
 class ArraysSpec(SequenceSpec):
+    # For a grain dataset or an iterator.
+    sample: Count = 1000  # examples from which scales and classes are taken
+    max_length: Count | None = None  # the longest in the sample by default
+    batched: bool | None = None
+
     def read(self, source: Any) -> Sequences:
-        return read_arrays(source)
+        return live.read_whole(source, self.batched) if live.is_live(source) else read_arrays(source)
+
+    def prepare(self, goal: Goal, given: Any) -> Dataset:
+        sources = self.sources(given)
+        return live.prepare(self, goal, sources) if live.is_live(sources["train"]) else super().prepare(goal, given)
 
 
 def read_arrays(source: Any) -> Sequences:

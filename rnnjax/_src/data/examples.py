@@ -1,7 +1,9 @@
 """Examples are stored once and gathered by index. One gather serves data on the device and data streamed to it."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,35 +11,63 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 PADDING = -1  # the row number of a slot that holds no example
+T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """Targets always have a steps axis: the horizon, the time steps, or 1. A class is one target."""
+    """Targets always have a steps axis: the horizon, the time steps, both in one, or 1. A class is one target."""
 
     x: Shaped[Array, "batch time ..."]
     lengths: Int[Array, " batch"] | None
     y: Shaped[Array, "batch steps targets"] | None = None
     mask: Bool[Array, "batch steps targets"] | None = None  # false where a target is missing or padding
     history: Float[Array, "batch time targets"] | None = None  # a forecast's targets inside the window
+    resets: Bool[Array, "batch time"] | None = None
+    future: Float[Array, "batch origins horizon features"] | None = None  # inputs that are known ahead
+    spread: Float[Array, "batch steps targets"] | None = None  # one unit of y, where each series has its own scale
+    season_ago: Float[Array, "batch steps targets"] | None = None  # in a stream, y as of the last known season
 
 
-class Layout(Protocol):
+class Layout:
     """How stored arrays become a batch. An example is `span` consecutive rows of every array."""
 
-    @property
-    def span(self) -> int: ...
+    carried: bool = False  # examples are the chunks of streams, and the state goes from each to the next
+    buckets: tuple[tuple[int, int], ...] = ()  # the steps of x and y to which a batch may be cut, shortest first
 
-    def assemble(self, rows: dict[str, Shaped[Array, "batch span ..."]]) -> Batch: ...
+    @property
+    def span(self) -> int:
+        return 1
+
+    def assemble(self, rows: dict[str, Shaped[Array, "batch span ..."]]) -> Batch:
+        raise NotImplementedError
 
 
 def gather(layout: Layout, arrays: dict[str, Array], starts: Int[Array, " batch"]) -> Batch:
+    first, real = jnp.maximum(starts, 0), starts != PADDING
+
     def take(array: Array) -> Array:
-        return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(array, start, layout.span))(jnp.maximum(starts, 0))
+        if array.ndim == 1 and layout.span > 1:  # tokens, whose last example may be shorter than the span
+            return jnp.take(array, first[:, None] + jnp.arange(layout.span), mode="clip")
+        return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(array, start, layout.span))(first)
 
     batch = layout.assemble({name: take(array) for name, array in arrays.items()})
-    if batch.mask is None:
-        return batch
-    return batch._replace(mask=batch.mask & (starts != PADDING)[:, None, None])
+    if layout.buckets and batch.lengths is not None:
+        batch = batch._replace(lengths=jnp.where(real, batch.lengths, 1))
+    return batch if batch.mask is None else batch._replace(mask=batch.mask & real[:, None, None])
+
+
+def in_shortest_bucket(layout: Layout, batch: Batch, function: Callable[[Batch], T]) -> T:
+    """Calls `function` on the batch less most of its padding. All buckets are branches of one compiled program."""
+    if len(layout.buckets) < 2 or batch.lengths is None:
+        return function(batch)
+
+    def cut(inputs: int, targets: int) -> T:
+        y, mask = jax.tree.map(lambda each: each[:, :targets], (batch.y, batch.mask))
+        return function(batch._replace(x=batch.x[:, :inputs], y=y, mask=mask))
+
+    needed = jnp.array([batch.lengths.max(), 0 if batch.mask is None else batch.mask.sum((1, 2)).max()])
+    too_short = (np.array(layout.buckets) < needed).any(1).sum()
+    return jax.lax.switch(too_short, [functools.partial(cut, *bucket) for bucket in layout.buckets])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,9 +77,23 @@ class Examples:
     layout: Layout
     arrays: dict[str, np.ndarray]
     starts: Int[np.ndarray, " count"]
+    buckets: Int[np.ndarray, " count"] | None = None  # batches are drawn mostly from one bucket
+    streams: Int[np.ndarray, " borders"] | None = None  # of held-out chunks; training cuts its own by the batch size
+    references: Callable[[], list[list[str]]] | None = None  # the right answers to each example, as text
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    @property
+    def side_by_side(self) -> int:
+        """The most examples that can share a batch."""
+        return len(self) if self.streams is None else len(self.streams) - 1
+
+    def outline(self, rows: int) -> Batch:
+        """The shapes of a batch."""
+        span = self.layout.span
+        arrays = {name: jax.ShapeDtypeStruct((span, *each.shape[1:]), each.dtype) for name, each in self.arrays.items()}
+        return jax.eval_shape(functools.partial(gather, self.layout), arrays, np.zeros(rows, np.int32))
 
     @property
     def bytes_each(self) -> int:
@@ -63,45 +107,17 @@ class Examples:
         by_shard = starts.reshape(updates, shards, -1).swapaxes(0, 1)
         rows = (np.maximum(by_shard, 0)[..., None] + np.arange(span)).ravel()
         local = np.tile(np.arange(by_shard[0].size).reshape(updates, -1) * span, (1, shards))
-        arrays = {name: np.take(array, rows, axis=0) for name, array in self.arrays.items()}
+        arrays = {name: np.take(array, rows, axis=0, mode="clip") for name, array in self.arrays.items()}
         return arrays, np.where(starts == PADDING, PADDING, local)
 
 
 @dataclasses.dataclass(frozen=True)
-class SequenceLayout:
+class SequenceLayout(Layout):
     """One row per example: `x`, and where present `lengths`, `y` and `mask`."""
 
     continues_inputs: bool = False  # a forecast of the inputs themselves
-    span: int = 1
 
     def assemble(self, rows: dict[str, Array]) -> Batch:
         row = {name: array[:, 0] for name, array in rows.items()}
         history = row["x"] if self.continues_inputs else None
         return Batch(row["x"], row.get("lengths"), row.get("y"), row.get("mask"), history)
-
-
-@dataclasses.dataclass(frozen=True)
-class WindowLayout:
-    """One row per time step. `values` holds the numeric inputs, then other targets; `codes` the categories."""
-
-    window: int
-    horizon: int  # 0 unless targets follow the window
-    per_step: bool
-    inputs: int
-    levels: tuple[int, ...]
-    targets: tuple[int, ...]  # columns of `values`; none when predicting
-
-    @property
-    def span(self) -> int:
-        return self.window + self.horizon
-
-    def assemble(self, rows: dict[str, Array]) -> Batch:
-        values = rows["values"]
-        one_hots = [jax.nn.one_hot(rows["codes"][..., at], n, dtype=values.dtype) for at, n in enumerate(self.levels)]
-        x = jnp.concatenate([values[..., : self.inputs], *one_hots], axis=-1)[:, : self.window]
-        if not self.targets:
-            return Batch(x, None)
-        y = jnp.stack([values[..., column] for column in self.targets], axis=-1)
-        first = self.window if self.horizon else 0 if self.per_step else self.window - 1
-        history = y[:, : self.window] if self.horizon else None
-        return Batch(x, None, y[:, first:], rows["observed"][:, first:], history)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from rnnjax._src.data.examples import PADDING, Examples
-from rnnjax._src.data.order import batch_indices
+from rnnjax._src.data.order import Order, order_of
 
 T = TypeVar("T")
 
@@ -33,13 +34,19 @@ class Feed:
     streamed: bool = False
     seed: int | None = None
 
+    @functools.cached_property
+    def order(self) -> Order:
+        return order_of(self.examples, self.batch, self.seed)
+
     def load(self, first: int, stop: int) -> Load:
-        index = batch_indices(np.arange(first, stop), len(self.examples), self.batch, self.seed)
+        return self.load_of(self.examples, self.order.indices(np.arange(first, stop)))
+
+    def load_of(self, examples: Examples, index: Int[np.ndarray, "updates batch"]) -> Load:
         starts = np.full((self.capacity, self.slots), PADDING)
-        starts[: len(index), : self.batch] = np.where(index == PADDING, PADDING, self.examples.starts[index])
+        starts[: len(index), : self.batch] = np.where(index == PADDING, PADDING, examples.starts[index])
         arrays = None
         if self.streamed:
-            arrays, starts = self.examples.excerpt(starts, self.shards)
+            arrays, starts = examples.excerpt(starts, self.shards)
         return Load(len(index), starts.astype(np.int32), arrays)
 
     @contextlib.contextmanager

@@ -13,8 +13,9 @@ from rnnjax._src.spec.errors import ConfigError
 class Goal(Spec):
     """What the task and the model ask of the data."""
 
-    kind: Literal["forecast", "regression", "classification"]
+    kind: Literal["forecast", "regression", "classification", "language_model", "seq2seq"]
     horizon: int | None = None
+    season: int | None = None
     per_step: bool = False
     warmup: int = 0
     tokens: bool = False  # the model starts with an embedding
@@ -66,6 +67,30 @@ class Scaler(Spec):
 Label = str | bool | int | float
 
 
+class Vocabulary(Spec):
+    """All that rebuilds a tokenizer."""
+
+    kind: Literal["byte", "char", "word", "file"]
+    tokens: list[str] = []  # noqa: RUF012
+    lowercase: bool = False
+    definition: str | None = None  # the content of a `tokenizers` JSON file
+
+
+class TextColumns(Spec):
+    """Where a file of records holds its text and its target: by name under a header, or else by number from 0."""
+
+    delimiter: str | None
+    first: str | int | None
+    second: str | int | None
+
+
+class Picture(Spec):
+    """How an image becomes rows."""
+
+    mode: Literal["L", "RGB", "F"]
+    columns: int
+
+
 class Schema(Spec):
     inputs: list[str]  # the numeric ones
     input_scaler: Scaler
@@ -83,6 +108,23 @@ class Schema(Spec):
     time_format: str | None = None
     frequency: str | None = None
     season: int | None = None
+    steps: int | None = None  # of a training example, where a user's module must be traced on one
+    carried: bool = False  # trained on streams
+
+    # Tables
+    calendar: list[str] = []  # noqa: RUF012
+    future_features: list[int] = []  # noqa: RUF012  (places in x of the inputs that are known ahead)
+    shared_features: list[int] = []  # noqa: RUF012  (of those and of the static ones)
+    series_columns: list[str] = []  # noqa: RUF012  (scaled series by series, and not by the scalers above)
+    series_scalers: dict[str, Scaler] = {}  # noqa: RUF012  (of those columns, by series id)
+
+    # Text and images
+    vocabulary: Vocabulary | None = None
+    target_vocabulary: Vocabulary | None = None
+    text_columns: TextColumns | None = None
+    documents: int | None = None  # in a training corpus
+    longest_target: int | None = None  # in training, in tokens
+    picture: Picture | None = None
 
     @property
     def width(self) -> int:

@@ -36,11 +36,11 @@ class SequenceSpec(FileSpec):
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:
         sources = self.sources(given)
-        parts = {split: _checked(self.read(source), goal) for split, source in sources.items()}
+        parts = {split: checked(self.read(source), goal) for split, source in sources.items()}
         main, shares = parts["train"], self.shares(sources)
         assigned = self._assign(main, goal, shares)
-        schema = _fit(main, np.flatnonzero(assigned == 0), goal, self.scale)
-        examples = {split: _encode(part, schema, goal, labelled=True) for split, part in parts.items()}
+        schema = fit_schema(main, np.flatnonzero(assigned == 0), goal, self.scale)
+        examples = {split: encode(part, schema, goal, labelled=True) for split, part in parts.items()}
         whole = examples["train"]
         for split in shares:
             chosen = whole.starts[assigned[whole.starts] == splits.SPLITS.index(split)]
@@ -60,10 +60,10 @@ class SequenceSpec(FileSpec):
         return splits.in_order(shares, len(data.x), "sequences")
 
     def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
-        return _encode(_checked(self.read(source), goal), schema, goal, labelled=True)
+        return encode(checked(self.read(source), goal), schema, goal, labelled=True)
 
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
-        data = _checked(self.read(source), goal)
+        data = checked(self.read(source), goal)
         stepped = goal.per_step or goal.kind == "forecast"
 
         def as_array(predicted: np.ndarray) -> np.ndarray:
@@ -80,10 +80,10 @@ class SequenceSpec(FileSpec):
             frame = pd.DataFrame(predicted[sequence, step], columns=names)
             return pd.concat([pd.DataFrame({"sequence": sequence, "step": step}), frame], axis=1) if stepped else frame
 
-        return Query(_encode(data, schema, goal, labelled=False), as_array, as_frame)
+        return Query(encode(data, schema, goal, labelled=False), as_array, as_frame)
 
 
-def _checked(data: Sequences, goal: Goal) -> Sequences:
+def checked(data: Sequences, goal: Goal) -> Sequences:
     """Checks `x` and `lengths`, and gives `x` its features axis unless it holds tokens."""
     origin, x, _, lengths = data
     if x.dtype.kind not in "fiub":
@@ -146,7 +146,7 @@ def _alike(x: Scaler, y: Scaler) -> bool:
     return bool((np.abs(x.scale(np.array(y.mean))) < 1).all() and (spread > 1 / 3).all() and (spread < 3).all())
 
 
-def _fit(data: Sequences, train: np.ndarray, goal: Goal, scale: bool) -> Schema:
+def fit_schema(data: Sequences, train: np.ndarray, goal: Goal, scale: bool) -> Schema:
     x, (y, present) = data.x, _targets(data, goal)
     if not present[train].any():
         raise DataError(f"{data.origin}: the training split has no target. Check y and data.split.")
@@ -211,7 +211,7 @@ def _encode_inputs(data: Sequences, schema: Schema) -> np.ndarray:
     return encoded
 
 
-def _encode(data: Sequences, schema: Schema, goal: Goal, labelled: bool) -> Examples:
+def encode(data: Sequences, schema: Schema, goal: Goal, labelled: bool) -> Examples:
     arrays = {"x": _encode_inputs(data, schema)}
     if data.lengths is not None and (data.lengths < data.x.shape[1]).any():
         arrays["lengths"] = data.lengths

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -21,17 +21,28 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
+class Live:
+    """Training data that is read as training goes. The "train" split then holds only a sample of it."""
+
+    batches: Callable[[int, int], Iterator[Examples]]  # given the first step and the batch size; may end or block
+    batch: int | None  # where the source makes the batches
+    elements: int | None  # examples or batches an epoch, if that is known
+    continuing: Callable[[Schema], "Dataset"] | None  # for an iterator: takes it as the sequel of an earlier one
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     schema: Schema
     splits: dict[str, Examples]  # "train", and "val" and "test" where asked for
     fingerprint: str
+    live: Live | None = None
 
 
 class Query(NamedTuple):
     """Examples to predict, and how to hand back their [examples, steps, targets] predictions in the user's terms."""
 
     examples: Examples
-    as_array: Callable[[np.ndarray], np.ndarray]
+    as_array: Callable[[np.ndarray], Any]
     as_frame: Callable[[np.ndarray], "pd.DataFrame"]
 
 
@@ -54,7 +65,12 @@ class DataSpec(Spec):
     shuffle: bool = True
     scale: bool = True
 
-    default_task: ClassVar[str] = "regression"
+    tasks: ClassVar[tuple[str, ...]] = ("regression", "classification", "forecast")  # the first is the default
+    holds_text: ClassVar[bool] = False
+
+    @classmethod
+    def default_task(cls, keys: Mapping[str, Any]) -> str:
+        return cls.tasks[0]
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:
         """Reads and splits the data, and fits the schema on the training part. `given` is data passed from Python."""
@@ -67,6 +83,18 @@ class DataSpec(Spec):
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
         """What to predict for new data, whose targets need not be there. `names` head the predicted columns."""
         raise NotImplementedError
+
+    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+        """The next steps of some streams as the model reads them, with NaN for gaps."""
+        x = np.asarray(chunk)
+        if schema.vocab:
+            if x.ndim != 2 or x.dtype.kind not in "iu" or not x.size or x.min() < 0 or x.max() >= schema.vocab:
+                raise DataError(f"stream: pass token ids from 0 to {schema.vocab - 1}, as integers [batch, steps].")
+            return x.astype(np.int32)
+        x = x[..., None] if x.ndim == 2 and schema.width == 1 else x
+        if x.ndim != 3 or x.shape[2] != schema.width or x.dtype.kind not in "fiub" or not x.size:
+            raise DataError(f"stream: pass numbers [batch, steps, {schema.width}], not {x.dtype} {list(x.shape)}.")
+        return schema.input_scaler.scale(x)
 
 
 class FileSpec(DataSpec):
@@ -94,8 +122,12 @@ class FileSpec(DataSpec):
             raise ConfigError("data.path: no data is named. Set it, or pass data= to rnnjax.train.")
         return sources
 
-    def shares(self, sources: Mapping[str, Any]) -> Shares:
+    def shares(self, sources: Mapping[str, Any], total: int = 1, most_held_out: int = 1) -> Shares:
+        """Of `total` items, a held-out split takes at most `most_held_out` unless `split` says otherwise."""
         default = [1.0] if "val" in sources else [0.85, 0.15] if "test" in sources else [0.7, 0.1, 0.2]
+        if max(default[1:], default=0) * total > most_held_out:
+            held_out = [min(round(share * total), most_held_out) for share in default[1:]]
+            default = [total - sum(held_out), *held_out]
         shares = {split: share for split, share in zip(SPLITS, self.split or default, strict=False) if share}
         for split in set(shares) & set(sources) - {"train"}:
             raise ConfigError(f"data.split: {split} data is passed separately, so its share must be 0 or left out.")

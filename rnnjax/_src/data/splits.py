@@ -52,3 +52,28 @@ def stratified(shares: Shares, labels: np.ndarray, what: str, seed: int) -> Int[
     assigned = np.empty(total, np.int8)
     assigned[np.lexsort((shuffled, quantile))] = in_order(shares, total, what)
     return assigned
+
+
+def grouped(shares: Shares, keys: np.ndarray, what: str, seed: int) -> Int[np.ndarray, " total"]:
+    """At random, but items with the same key stay together. Lone items fill each split to its exact size."""
+    wanted = sizes(shares, len(keys), what)
+    _, member, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    pool = permute(np.arange(len(counts)), len(counts), seed, _SPLIT_EPOCH)
+    assigned = np.full(len(counts), 0 if sum(wanted) == len(keys) else UNUSED, np.int8)
+    for split in (2, 1, 0):
+        sized = counts[pool]
+        taken = np.cumsum(sized) <= wanted[split]
+        taken[np.flatnonzero(~taken & (sized == 1))[: wanted[split] - sized[taken].sum()]] = True
+        assigned[pool[taken]], pool = split, pool[~taken]
+    return assigned[member]
+
+
+def by_label(
+    how: str, shares: Shares, labels: np.ndarray, classes: bool, what: str, seed: int
+) -> Int[np.ndarray, " total"]:
+    """For separate examples with a label each. `how` is the key `split_by`."""
+    if how == "time":
+        return in_order(shares, len(labels), what)
+    if classes and how != "series":
+        return stratified(shares, labels, what, seed)
+    return at_random(shares, len(labels), what, seed)

@@ -1,10 +1,12 @@
-"""`synthetic`: a generated hourly series, for trying rnnjax with no file at hand."""
+"""`synthetic`: generated data, for trying rnnjax with no file at hand."""
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from rnnjax._src.data.arrays import ArraysSpec
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import SOURCES, Dataset, DataSpec, Query
@@ -15,33 +17,55 @@ from rnnjax._src.spec.errors import ConfigError
 
 @SOURCES.add("synthetic")
 class SyntheticSpec(DataSpec):
-    """A table with the columns `time` and `value`: a daily cycle, a slower one out of step with it, and noise."""
+    """`series` is a table with the columns `time` and `value`: a daily cycle, a slower one, and noise.
 
-    rows: Count = 6000
+    `adding` is the problem of Hochreiter and Schmidhuber (1997): each step has a uniform number and a marker, one step
+    in each half is marked, and the target is the sum of those two numbers.
+    """
+
+    kind: Literal["series", "adding"] = "series"
+    rows: Count = 6000  # or sequences
     noise: Annotated[float, Field(ge=0)] = 0.1
     window: Count = 72
 
-    default_task: ClassVar[str] = "forecast"
+    tasks: ClassVar[tuple[str, ...]] = ("forecast", "regression")
 
-    def _table(self) -> TableSpec:
-        shared = self.model_dump(exclude={"type", "rows", "noise"})
-        return TableSpec(type="table", time="time", targets=["value"], **shared)
+    @classmethod
+    def default_task(cls, keys: Mapping[str, Any]) -> str:
+        return "regression" if keys.get("kind") == "adding" else "forecast"
 
-    def prepare(self, goal: Goal, given: Any) -> Dataset:
+    def _reader(self) -> DataSpec:
+        shared = self.model_dump(include={"split", "seed", "shuffle", "scale"})
+        if self.kind == "adding":
+            return ArraysSpec(type="arrays", **shared)
+        return TableSpec(type="table", time="time", targets=["value"], window=self.window, **shared)
+
+    def _generated(self) -> Any:
+        random = np.random.RandomState(self.seed)  # this stream never changes
+        if self.kind == "adding":
+            x = np.zeros((self.rows, self.window, 2), np.float32)
+            x[..., 0], half = random.uniform(size=x.shape[:2]), self.window // 2
+            for low, high in ((0, max(half, 1)), (half, self.window)):
+                x[np.arange(self.rows), random.randint(low, high, self.rows), 1] = 1
+            return {"x": x, "y": x.prod(2).sum(1)}
         import pandas as pd
 
+        turns, noise = 2 * np.pi * np.arange(self.rows), random.normal(0, self.noise, self.rows)
+        value = 10 + np.sin(turns / 24) + 0.4 * np.sin(turns / 12) + 0.7 * np.sin(turns / 61) + noise
+        return pd.DataFrame({"time": pd.date_range("2024-01-01", periods=self.rows, freq="h"), "value": value})
+
+    def prepare(self, goal: Goal, given: Any) -> Dataset:
         if given is not None:
             raise ConfigError("data.type: 'synthetic' makes its own data. To train on yours, use 'table' or 'arrays'.")
-        if goal.kind != "forecast":
-            raise ConfigError("task.type: the synthetic series has only a future to predict. Use 'forecast'.")
-        turns = 2 * np.pi * np.arange(self.rows)
-        noise = np.random.RandomState(self.seed).normal(0, self.noise, self.rows)  # this stream never changes
-        value = 10 + np.sin(turns / 24) + 0.4 * np.sin(turns / 12) + 0.7 * np.sin(turns / 61) + noise
-        frame = pd.DataFrame({"time": pd.date_range("2024-01-01", periods=self.rows, freq="h"), "value": value})
-        return self._table().prepare(goal, frame)
+        if goal.kind != (task := self.default_task(dict(self))):
+            raise ConfigError(f"task.type: the synthetic data {self.kind!r} is made for {task!r}. Use that.")
+        return self._reader().prepare(goal, self._generated())
 
     def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
-        return self._table().labelled(schema, goal, source)
+        return self._reader().labelled(schema, goal, source)
 
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
-        return self._table().query(schema, goal, source, names)
+        return self._reader().query(schema, goal, source, names)
+
+    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+        return self._reader().steps(schema, chunk)

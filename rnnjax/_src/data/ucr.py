@@ -18,7 +18,7 @@ _SEPARATOR = re.compile(r"\s*[,\t]\s*|\s+")
 
 @SOURCES.add("ucr")
 class UcrSpec(SequenceSpec):
-    default_task: ClassVar[str] = "classification"
+    tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
 
     def read(self, source: Any) -> Sequences:
         if not isinstance(source, str | os.PathLike) or os.fspath(source).endswith((".npz", ".npy")):

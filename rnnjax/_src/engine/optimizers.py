@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array
 from pydantic import Field
 
-from rnnjax._src.nn.model import Params
+from rnnjax._src.nn.network import Params
 from rnnjax._src.spec.base import Natural, Positive, Rate, Registry, Spec
 
 Values = Mapping[str, Any]  # an optimizer's numeric keys, traced, and "steps", the length of the run
@@ -51,38 +51,41 @@ class OptimizerSpec(Spec):
         }[self.schedule]()
         return values["lr"] * curve * xp.minimum((step + 1) / xp.maximum(warmup, 1), 1)
 
+    def descent(self, values: Values, rate: Any) -> optax.GradientTransformation:
+        """From clipped gradients to the update."""
+        direction, decay = self.direction(values), optax.add_decayed_weights(values["weight_decay"])
+        return optax.chain(*((direction, decay) if self.decoupled_decay else (decay, direction)), optax.scale(-rate))
+
+    def state_name(self, path: tuple[Any, ...]) -> str:
+        """Like "mu/encoder/layer0/w". Positions in optax's tuples stay out, as they would tie checkpoints to them."""
+        named = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+        return jax.tree_util.keystr(tuple(named), simple=True, separator="/")
+
+    def _flatten(self, state: optax.OptState) -> dict[str, Array]:
+        return {self.state_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
     def init(self, params: Params) -> dict[str, Array]:
-        return _flatten(self.direction(self.values(1)).init(params))
+        return self._flatten(self.descent(self.values(1), self.lr).init(params))
 
     def update(
         self, values: Values, step: Array, grads: Params, state: dict[str, Array], params: Params
     ) -> tuple[Params, dict[str, Array]]:
-        direction, decay = self.direction(values), optax.add_decayed_weights(values["weight_decay"])
-        chain = optax.chain(
-            optax.clip(values["clip_value"]) if "clip_value" in values else optax.identity(),
-            optax.clip_by_global_norm(values["clip_norm"]) if "clip_norm" in values else optax.identity(),
-            *((direction, decay) if self.decoupled_decay else (decay, direction)),
-            optax.scale(-self.learning_rate(values, step)),
+        if "clip_value" in values:
+            grads, _ = optax.clip(values["clip_value"]).update(grads, optax.EmptyState())  # type: ignore[assignment]
+        if "clip_norm" in values:
+            grads, _ = optax.clip_by_global_norm(values["clip_norm"]).update(grads, optax.EmptyState())  # type: ignore[assignment]
+        descent = self.descent(values, self.learning_rate(values, step))
+        nested = jax.tree.map_with_path(
+            lambda path, _: state[self.state_name(path)], jax.eval_shape(descent.init, params)
         )
-        nested = jax.tree.map_with_path(lambda path, _: state[_name(path)], jax.eval_shape(chain.init, params))
-        updates, nested = chain.update(grads, nested, params)
+        updates, nested = descent.update(grads, nested, params)
         params = optax.apply_updates(params, updates)  # type: ignore[assignment]
         if "clip_weights" in values:
             params = jax.tree.map(lambda p: jnp.clip(p, -values["clip_weights"], values["clip_weights"]), params)
-        return params, _flatten(nested)
+        return params, self._flatten(nested)
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    """Like "mu/encoder/layer0/w". Positions in optax's tuples stay out of it, as they would tie checkpoints to them."""
-    named = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
-    return jax.tree_util.keystr(tuple(named), simple=True, separator="/")
-
-
-def _flatten(state: optax.OptState) -> dict[str, Array]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-
-
-OPTIMIZERS = Registry(OptimizerSpec, default="adam")
+OPTIMIZERS = Registry(OptimizerSpec, default="adam", open_to_users=True)
 
 
 @OPTIMIZERS.add("sgd")

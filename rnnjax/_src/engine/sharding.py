@@ -1,4 +1,4 @@
-"""Batches are sharded over the devices; the state is replicated."""
+"""Batches are sharded over the devices; the state is replicated, but for the carry of each row."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,14 +18,14 @@ class Placement:
         self.mesh = Mesh(np.array(devices), (DATA,), axis_types=(AxisType.Auto,))
         self.axis = DATA if len(devices) > 1 else None
 
-    def sharding(self, spec: P = REPLICATED) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
+    def sharding(self, specs: Any = REPLICATED) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
-    def put(self, tree: Any, spec: P = REPLICATED) -> Any:
+    def put(self, tree: Any, spec: Any = REPLICATED) -> Any:
         return jax.device_put(tree, self.sharding(spec))
 
     def jit(
-        self, function: Callable[..., Any], in_specs: tuple[P, ...], out_spec: P = REPLICATED, **options: Any
+        self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_spec: Any = REPLICATED, **options: Any
     ) -> Any:
         """Runs `function` on each device's shard. Sums over devices are the function's own business."""
         if self.axis is not None:

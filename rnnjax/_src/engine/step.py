@@ -1,17 +1,19 @@
 """The one pure training step, and its counterparts for scoring and predicting."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from rnnjax._src.data.examples import Layout, gather
+from rnnjax._src.data.examples import Batch, Layout, gather, in_shortest_bucket
 from rnnjax._src.engine.optimizers import OptimizerSpec
 from rnnjax._src.nn.layer import Context
-from rnnjax._src.nn.model import Network, Params
-from rnnjax._src.tasks.task import Output, Task
+from rnnjax._src.nn.model import ModelCarry
+from rnnjax._src.nn.network import Network, Params
+from rnnjax._src.tasks.task import Task
 
 _INIT, _DROPOUT = 0, 1  # the two streams of the seed
 
@@ -20,6 +22,7 @@ class State(NamedTuple):
     step: Int[Array, ""]
     params: Params
     optimizer: dict[str, Array]
+    carry: ModelCarry  # of each slot's stream; empty unless the data is laid out in streams
 
 
 class Hyper(NamedTuple):
@@ -28,6 +31,30 @@ class Hyper(NamedTuple):
     seed: Any
     optimizer: dict[str, Any]
     dropout: dict[str, Any]
+
+
+class Reading(NamedTuple):
+    """One batch to score or predict."""
+
+    arrays: dict[str, Array]
+    starts: Int[Array, "1 batch"]
+    carry: ModelCarry
+    fresh: Bool[Array, ""]  # its streams begin here
+
+
+def restarted(batch: Batch, fresh: Bool[Array, "..."]) -> Batch:
+    """A reset, and not a carry of zeros, since a cell may start from any state."""
+    resets = jnp.zeros(batch.x.shape[:2], bool) if batch.resets is None else batch.resets
+    return batch._replace(resets=resets.at[:, 0].set(resets[:, 0] | fresh))
+
+
+def carry_outline(network: Network, task: Task, batch: Batch, ctx: Context) -> ModelCarry:
+    """The shapes of the carry for batches of this shape."""
+    return jax.eval_shape(
+        lambda params, batch: task.forward(network.bind(params), batch, None, ctx.step_by_step())[1],
+        network.shapes,
+        batch,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +66,38 @@ class Learner:
     ctx: Context
     micro_batches: int = 1
     axis: str | None = None  # the mesh axis over which batches are sharded
+    epoch: int = 1  # steps after which training's streams begin again
 
-    def init(self, hyper: Hyper) -> State:
-        params = self.network.init(_stream(hyper, _INIT))
-        return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(params))
+    def init(self, hyper: Hyper, given: Params | None = None) -> State:
+        params = self.network.init(_stream(hyper, _INIT)) | (given or {})
+        return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(self._trained(params)), {})
 
-    def loss(
-        self, params: Params, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, " batch"], keys: Array
-    ) -> tuple[Array, Array]:
-        batch = gather(self.layout, arrays, starts)
+    def _trained(self, params: Params) -> Params:
+        return {name: params[name] for name in self.network.trained}
+
+    def _on_batch(self, function: Callable[[Batch, Any], tuple[Any, Any]], reading: Reading) -> tuple[Any, ModelCarry]:
+        """`function(batch, carry)` gives a result and the next carry, which is dropped unless the data is streams."""
+        batch = gather(self.layout, reading.arrays, reading.starts[0])
+        if self.layout.carried:
+            return function(restarted(batch, reading.fresh), reading.carry)
+        return in_shortest_bucket(self.layout, batch, lambda batch: function(batch, None)[0]), {}
+
+    def _sums(self, params: Params, hyper: Hyper, reading: Reading, keys: Array) -> tuple[Any, ModelCarry]:
+        """The summed loss, its weight, its gradients and new batch statistics; and the carry."""
         ctx = dataclasses.replace(self.ctx, keys=keys, rates=hyper.dropout)
-        return self.task.loss(self.task.forward(self.network.bind(params), batch, ctx), batch)
+
+        def loss(trained: Params, batch: Batch, carry: Any) -> tuple[Array, Any]:
+            model = self.network.bind(params | trained, keys[0])
+            output, carry = self.task.forward(model, batch, carry, ctx)
+            total, weight = self.task.loss(output, batch)
+            return total, (weight, self.network.read(model, self.network.statistics), carry)
+
+        def sums(batch: Batch, carry: Any) -> tuple[Any, Any]:
+            differentiated = jax.value_and_grad(loss, has_aux=True)
+            (total, (weight, statistics, carry)), grads = differentiated(self._trained(params), batch, carry)
+            return (total, weight, grads, statistics), carry
+
+        return self._on_batch(sums, reading)
 
     def step(
         self, state: State, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, " batch"]
@@ -59,22 +107,31 @@ class Learner:
         places = jnp.arange(len(starts)) + (0 if self.axis is None else jax.lax.axis_index(self.axis) * len(starts))
         key = jax.random.fold_in(_stream(hyper, _DROPOUT), state.step)
         keys = jax.vmap(lambda place: jax.random.fold_in(key, place))(places)
+        trained, fresh = self._trained(state.params), state.step % self.epoch == 0
 
-        def gradients(part: tuple[Array, Array]) -> Any:
-            return jax.value_and_grad(self.loss, has_aux=True)(state.params, hyper, arrays, *part)
+        def part_sums(starts: Array, keys: Array, carry: ModelCarry) -> tuple[Any, ModelCarry]:
+            return self._sums(state.params, hyper, Reading(arrays, starts[None], carry, fresh), keys)
+
+        def add_part(so_far: Any, part: Any) -> tuple[Any, ModelCarry]:
+            sums, carry = part_sums(*part)
+            return jax.tree.map(jnp.add, so_far, sums), carry
 
         if self.micro_batches == 1:
-            sums = gradients((starts, keys))
+            sums, carry = part_sums(starts, keys, state.carry)
         else:
-            zeros = ((jnp.float32(0), jnp.float32(0)), jax.tree.map(jnp.zeros_like, state.params))
-            parts = (starts.reshape(self.micro_batches, -1), keys.reshape(self.micro_batches, -1))
-            sums, _ = jax.lax.scan(
-                lambda so_far, part: (jax.tree.map(jnp.add, so_far, gradients(part)), None), zeros, parts
+            statistics = {name: state.params[name] for name in self.network.statistics}
+            zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), jnp.float32(0), trained, statistics))
+            rows = len(starts) // self.micro_batches
+            parts = jax.tree.map(
+                lambda a: a.reshape(self.micro_batches, rows, *a.shape[1:]), (starts, keys, state.carry)
             )
-        (total, weight), grads = self._over_devices(sums)
-        grads = jax.tree.map(lambda grad: grad / jnp.maximum(weight, 1), grads)
-        params, optimizer = self.optimizer.update(hyper.optimizer, state.step, grads, state.optimizer, state.params)
-        return State(state.step + 1, params, optimizer), jnp.stack([total, weight])
+            sums, carry = jax.lax.scan(add_part, zeros, parts)
+            carry = jax.tree.map(lambda a: a.reshape(len(starts), *a.shape[2:]), carry)
+        total, weight, grads, statistics = self._over_devices(sums)
+        grads = jax.tree.map(lambda grad: (grad / jnp.where(weight > 0, weight, 1)).astype(grad.dtype), grads)
+        trained, optimizer = self.optimizer.update(hyper.optimizer, state.step, grads, state.optimizer, trained)
+        statistics = {name: each / self._over_devices(self.micro_batches) for name, each in statistics.items()}
+        return State(state.step + 1, state.params | trained | statistics, optimizer, carry), jnp.stack([total, weight])
 
     def steps(
         self, state: State, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, "capacity batch"], updates: Array
@@ -87,14 +144,20 @@ class Learner:
 
         return jax.lax.fori_loop(0, updates, body, (state, jnp.zeros((len(starts), 2), jnp.float32)))
 
-    def predict(self, params: Params, arrays: dict[str, Array], starts: Int[Array, "1 batch"]) -> Output:
-        return self.task.forward(self.network.bind(params), gather(self.layout, arrays, starts[0]), self.ctx)
+    def predict(self, params: Params, reading: Reading) -> tuple[Array, ModelCarry]:
+        model = self.network.bind(params)
+        return self._on_batch(lambda batch, carry: self.task.predict(model, batch, carry, self.ctx), reading)
 
-    def score(self, params: Params, arrays: dict[str, Array], starts: Int[Array, "1 batch"]) -> Any:
+    def score(self, params: Params, reading: Reading) -> tuple[Any, ModelCarry]:
         """The sums of the model, and of each baseline on the same targets."""
-        batch = gather(self.layout, arrays, starts[0])
-        baselines = {name: self.task.sums(output, batch) for name, output in self.task.baselines(batch).items()}
-        return self._over_devices((self.task.sums(self.predict(params, arrays, starts), batch), baselines))
+
+        def sums(batch: Batch, carry: Any) -> tuple[Any, Any]:
+            output, carry = self.task.forward(self.network.bind(params), batch, carry, self.ctx)
+            baselines = {name: self.task.sums(each, batch) for name, each in self.task.baselines(batch).items()}
+            return (self.task.sums(output, batch), baselines), carry
+
+        found, carry = self._on_batch(sums, reading)
+        return self._over_devices(found), carry
 
     def _over_devices(self, sums: Any) -> Any:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax
@@ -32,6 +32,7 @@ class Context:
     dtype: str = "float32"  # of matmul operands
     platform: str = "cpu"
     sharded: bool = False
+    streaming: bool = False  # pooling then covers the chunks before this one too
     kernel: Callable[[str, Problem], str] = lambda layer, problem: "auto"
 
     @property
@@ -55,6 +56,10 @@ class Context:
         """For one of several parts that share a layer's name and rates, but must not share its masks."""
         return dataclasses.replace(self, keys=self.keys_for("branch", number)) if self.training else self
 
+    def step_by_step(self) -> "Context":
+        """For a loop that calls the model on one step at a time, which repays no kernel's set-up."""
+        return dataclasses.replace(self, kernel=lambda layer, problem: "autodiff")
+
     def repeated(self, times: int) -> "Context":
         """For a batch in which every example has become `times` adjacent rows."""
         if self.keys is None:
@@ -63,7 +68,12 @@ class Context:
 
 
 class Layer(nnx.Module):
-    """Maps sequences to sequences. `carry` is what the layer returned for the chunk before, or None at the start."""
+    """Maps sequences to sequences. `carry` is what the layer returned for the chunk before, or None at the start.
+
+    A subclass is built as `cls(inputs, rngs=rngs)`, and sets `outputs` if that differs from `inputs`. `seq` has
+    `values` [batch, time, features], and `lengths` [batch] and `resets` [batch, time], which may be None. A layer that
+    keeps a carry leads its arrays with the batch axis, and forgets it where `resets` is true.
+    """
 
     outputs: int
     mixes_time: ClassVar[bool] = True  # False when each step is mapped alone, so the layer can run after pooling
@@ -95,7 +105,25 @@ class LayerSpec(Spec):
         return 1
 
 
-LAYERS = Registry(LayerSpec)
+LAYERS = Registry(LayerSpec, open_to_users=True)
+
+
+def layer_names(layers: Sequence[Any], prefix: str = "") -> list[Any]:
+    """A layer without a name is called by its type; later ones of that type are lstm_2, lstm_3 and so on."""
+    names = [layer.get("name") if isinstance(layer, dict) else "" for layer in layers]
+    for at, layer in enumerate(layers):
+        if names[at] is None:
+            kind = f"{prefix}{layer.get('type')}"
+            choices = (kind, *(f"{kind}_{number}" for number in range(2, len(layers) + 2)))
+            names[at] = next(name for name in choices if name not in names)
+    return names
+
+
+def named(layers: Any, prefix: str = "") -> Any:
+    if not isinstance(layers, list):
+        return layers
+    pairs = zip(layers, layer_names(layers, prefix), strict=True)
+    return [{**layer, "name": name} if isinstance(layer, dict) else layer for layer, name in pairs]
 
 
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan: int) -> Array:

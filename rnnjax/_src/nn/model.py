@@ -1,21 +1,21 @@
 """The layers of a config in order, with the task's pooling and output head."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
-from jaxtyping import Array
 
 from rnnjax._src.nn import conv, recurrent_specs  # noqa: F401  (each registers its layers)
 from rnnjax._src.nn.layer import Context, Layer, LayerSpec
-from rnnjax._src.nn.pooling import Pooling, pool
+from rnnjax._src.nn.pooling import Pooling, pool, pool_onwards
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.stepwise import Dense
+from rnnjax._src.nn.user_module import UserModule
 from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.spec.errors import ConfigError
 
-Params = dict[str, Array]  # flat: "encoder/layer0/w"
 ModelCarry = Mapping[str, Any]  # by layer name
 
 
@@ -26,56 +26,76 @@ class Ends:
     inputs: int
     outputs: int
     pooling: Pooling | None  # None for one output per step
+    head: Callable[[int, nnx.Rngs], Any] | None = None  # given its inputs, in place of a dense layer
+    head_layers: Sequence[LayerSpec] = ()  # those inside the head
 
 
-class Model(nnx.Module):
-    def __init__(self, specs: Sequence[LayerSpec], ends: Ends, rngs: nnx.Rngs) -> None:
-        width = ends.inputs
-        layers: list[Layer] = []
+class Stack(nnx.Module):
+    """Named layers, each reading the one before."""
+
+    def __init__(self, specs: Sequence[LayerSpec], inputs: int, rngs: nnx.Rngs) -> None:
+        layers: dict[str, Layer] = {}
         for spec in specs:
-            layers.append(spec.build(width, rngs))
-            width = layers[-1].outputs
-        self.layers = nnx.List([*layers, Dense(width, ends.outputs, "linear", rngs)])
-        self.names = (*(spec.name for spec in specs), "head")
-        self.pooling = ends.pooling
-        # Pool after the last layer that mixes time: what follows then runs once a sequence, not once a step.
-        self.pool_after = max((at for at, layer in enumerate(layers) if layer.mixes_time), default=len(layers) - 1)
+            layers[spec.name] = spec.build(inputs, rngs)
+            inputs = layers[spec.name].outputs
+        self.by_name, self.names, self.outputs = nnx.data(layers), tuple(layers), inputs
 
-    def __call__(self, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, ModelCarry]:
-        """With pooling, the result has one time step."""
+    def layer(self, at: int) -> Any:
+        return self.by_name[self.names[at]]
+
+    def mixing(self) -> list[int]:
+        return [at for at in range(len(self.names)) if self.layer(at).mixes_time]
+
+    def run(self, part: slice, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, dict[str, Any]]:
         carried = {}
-        for at, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
+        for name in self.names[part]:
+            layer = self.by_name[name]
             with jax.named_scope(name):
-                seq, carried[name] = layer(seq, None if carry is None else carry[name], ctx)
-            if self.pooling is not None and at == self.pool_after:
-                if self.pooling == "last" and isinstance(layer, Recurrent):
-                    seq = Seq(layer.last_outputs(seq, carried[name]))
-                else:
-                    seq = Seq(pool(seq, self.pooling))
+                result = layer(seq, None if carry is None else carry[name], ctx)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Seq)):
+                raise ConfigError(
+                    f"model.{name}: a layer must return (seq.with_values(y), carry), with None for no carry."
+                )
+            seq, carried[name] = result
+            if seq.values.ndim != 3 or seq.values.shape[2] != layer.outputs:
+                raise ConfigError(
+                    f"model.{name}: it must give [batch, time, {layer.outputs}], but gives {list(seq.values.shape)}. "
+                    "A cell gives `size` features a step; a layer sets `self.outputs` to how many it gives."
+                )
         return seq, carried
 
+    def pooled(self, at: int, seq: Seq, carried: ModelCarry, how: Pooling) -> Seq:
+        """`seq` is the output of layer `at`."""
+        if how == "last" and isinstance(layer := self.layer(at), Recurrent):
+            return Seq(layer.last_outputs(seq, carried[self.names[at]]))
+        return Seq(pool(seq, how))
 
-class Network:
-    """A model as two pure functions of flat parameters, which is all that the engine and checkpoints see."""
 
-    def __init__(self, specs: Sequence[LayerSpec], ends: Ends) -> None:
-        self._specs, self._ends = tuple(specs), ends
-        self.rates = {f"{spec.name}.{key}": rate for spec in specs for key, rate in spec.rates().items() if rate}
-        self._graph, state = nnx.split(nnx.eval_shape(lambda: Model(specs, ends, nnx.Rngs(0))))
-        names = [*(spec.name for spec in specs), "head"]
-        self._names = [
-            "/".join([names[int(str(path[1]))], *map(str, path[2:])]) for path, _ in nnx.to_flat_state(state)
-        ]
-        leaves, self._structure = jax.tree.flatten(state)
-        self.shapes = {
-            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in zip(self._names, leaves, strict=True)
-        }
+class Model(Stack):
+    def __init__(self, specs: Sequence[LayerSpec], ends: Ends, rngs: nnx.Rngs) -> None:
+        super().__init__(specs, ends.inputs, rngs)
+        self.pooling = ends.pooling
+        if ends.head is not None:
+            self.head = ends.head(self.outputs, rngs)
+        elif isinstance(self.layer(-1), UserModule) and self.outputs == ends.outputs:
+            self.head = None
+        else:
+            self.head = Dense(self.outputs, ends.outputs, "linear", rngs)
 
-    def init(self, key: Array) -> Params:
-        state = nnx.state(Model(self._specs, self._ends, nnx.Rngs(key)))
-        return dict(zip(self._names, jax.tree.leaves(state), strict=True))
+    def features(self, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, ModelCarry]:
+        """What the head reads. With pooling, it has one time step."""
+        # Pool after the last layer that mixes time: what follows then runs once a sequence, not once a step.
+        last = max(self.mixing(), default=len(self.names) - 1)
+        seq, carried = self.run(slice(last + 1), seq, carry, ctx)
+        if self.pooling is not None and ctx.streaming:
+            carried["head"] = pool_onwards(seq, self.pooling, None if carry is None else carry["head"])
+            seq = Seq(carried["head"][0])
+        elif self.pooling is not None:
+            seq = self.pooled(last, seq, carried, self.pooling)
+        seq, later = self.run(slice(last + 1, None), seq, carry, ctx)
+        return seq, carried | later
 
-    def bind(self, params: Params) -> Model:
-        return nnx.merge(
-            self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self._names]), copy=True
-        )
+    def __call__(self, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, ModelCarry]:
+        seq, carried = self.features(seq, carry, ctx)
+        with jax.named_scope("head"):
+            return seq if self.head is None else self.head(seq, None, ctx)[0], carried

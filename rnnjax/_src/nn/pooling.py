@@ -26,3 +26,24 @@ def pool(seq: Seq, how: Pooling) -> Float[Array, "batch 1 dim"]:
     if how == "mean":
         return jnp.where(valid[..., None], x, 0).sum(1, keepdims=True) / jnp.maximum(steps, 1)
     return jnp.where(steps > 0, jnp.where(valid[..., None], x, -jnp.inf).max(1, keepdims=True), 0)
+
+
+Pooled = tuple[Float[Array, "batch 1 dim"], Float[Array, "batch 1 1"]]  # and the steps behind it
+
+
+def pool_onwards(seq: Seq, how: Pooling, before: Pooled | None) -> Pooled:
+    """Pools a chunk together with those before it. A reset may stand only on a chunk's first step."""
+    batch, time = seq.values.shape[:2]
+    new = pool(seq, how)
+    added = (jnp.full(batch, time) if seq.lengths is None else seq.lengths)[:, None, None].astype(jnp.float32)
+    if before is None:
+        return new, added
+    old, steps = before
+    if seq.resets is not None:
+        steps = jnp.where(seq.resets[:, :1, None], 0, steps)
+    joined = {
+        "last": new,
+        "mean": old + (new - old) * added / jnp.maximum(steps + added, 1),
+        "max": jnp.maximum(old, new),
+    }
+    return jnp.where(added == 0, old, jnp.where(steps == 0, new, joined[how])), steps + added

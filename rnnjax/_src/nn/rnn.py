@@ -26,7 +26,7 @@ class RNN(nnx.Module):
     """A stack of recurrent cells over batch-major sequences.
 
     Args:
-        cell: "lstm", "gru", "rnn", "slstm", "mingru", "minlstm", "sru", "lru", "rglru", or a subclass of `Cell`.
+        cell: "lstm", "gru", "rnn", "slstm", "mingru", "minlstm", "sru", "lru", "rglru", a registered name, or a `Cell`.
         inputs: features per step going in.
         size: features per step and direction coming out.
         layers: how many layers to stack.

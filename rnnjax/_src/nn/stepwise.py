@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate, uniform
 from rnnjax._src.ops.equations import matmul
@@ -20,9 +21,11 @@ class Dense(Layer):
         self.w = nnx.Param(uniform(rngs, (inputs, size), inputs))
         self.b = nnx.Param(jnp.zeros(size, jnp.float32))
 
+    def apply(self, x: Float[Array, "... inputs"], ctx: Context) -> Float[Array, "... size"]:
+        return activate(self.activation, matmul(x, self.w[...], ctx.dtype) + self.b[...])
+
     def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
-        y = matmul(seq.values, self.w[...], ctx.dtype) + self.b[...]
-        return seq.with_values(activate(self.activation, y)), None
+        return seq.with_values(self.apply(seq.values, ctx)), None
 
 
 @LAYERS.add("dense")

@@ -10,10 +10,13 @@ from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import Dataset
 from rnnjax._src.engine.optimizers import OptimizerSpec
 from rnnjax._src.engine.step import Hyper
-from rnnjax._src.nn.model import Network
+from rnnjax._src.nn.layer import LayerSpec
+from rnnjax._src.nn.network import Network
 from rnnjax._src.nn.stepwise import EmbeddingSpec
+from rnnjax._src.nn.user_module import BoundModuleSpec, ModuleSpec
 from rnnjax._src.run.config import Config
 from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.notes import note
 from rnnjax._src.tasks.task import Task
 
 DEFAULT_STEPS = 1000
@@ -49,22 +52,81 @@ def goal_of(config: Config) -> Goal:
     for layer in config.model[1:]:
         if isinstance(layer, EmbeddingSpec):
             raise ConfigError(f"model.{layer.name}: an embedding reads token ids, so it must be the first layer.")
-    goal, first = config.task.goal(), config.model[0]
-    return goal.model_copy(update={"tokens": True, "vocab": first.vocab}) if isinstance(first, EmbeddingSpec) else goal
+    first = config.model[0]
+    vocab = first.vocab if isinstance(first, EmbeddingSpec | ModuleSpec) else None
+    tokens = config.data.holds_text or isinstance(first, EmbeddingSpec) or vocab is not None
+    return config.task.goal().model_copy(update={"tokens": tokens, "vocab": vocab})
 
 
-def build_parts(config: Config, schema: Schema) -> Parts:
-    task = config.task.build(schema, config.model)
-    return Parts(task, Network(config.model, task.ends), config.optimizer, config.train.precision)
+def _layers(config: Config, schema: Schema) -> list[LayerSpec]:
+    """Text gets an embedding where the config has none."""
+    layers, first = list(config.model), config.model[0]
+    if not config.data.holds_text:
+        return layers
+    vocab = goal_of(config).vocab
+    if isinstance(first, ModuleSpec) and (vocab or schema.width) < schema.width:
+        raise ConfigError(f"model: the module embeds {vocab} tokens, but the tokenizer has {schema.width}. Enlarge it.")
+    if isinstance(first, EmbeddingSpec) and vocab not in (None, schema.width):
+        note(f"model.{first.name}.vocab: the tokenizer has {schema.width:,} tokens, so the embedding has that many.")
+    if not isinstance(first, EmbeddingSpec | ModuleSpec):
+        if any(layer.name == "embedding" for layer in layers):
+            raise ConfigError("model: text gets a first layer named 'embedding'. Rename the layer that has that name.")
+        layers.insert(0, EmbeddingSpec(type="embedding", name="embedding"))
+    return layers
 
 
-def build_job(config: Config, data: Any) -> Job:
-    dataset, train = config.data.prepare(goal_of(config), data), config.train
+def build_parts(config: Config, schema: Schema, module: Any = None) -> Parts:
+    layers = _layers(config, schema)
+    task = config.task.build(schema, layers)
+    if module is not None:
+        if not isinstance(layers[0], ModuleSpec):
+            raise ConfigError("model=: this run was trained from a config's layers. Leave it out.")
+        whole_horizon = task.ends.outputs if schema.horizon and task.ends.pooling else 0
+        bound = {"module": module, "steps": schema.steps, "tokens": bool(schema.vocab), "wanted": whole_horizon}
+        layers = [BoundModuleSpec(**dict(layers[0]), **bound)]  # type: ignore[arg-type]
+    network = Network(layers, task.ends)
+    if config.task.type == "language_model":
+        network.require_causal("a language model", carried=False)
+    return Parts(task, network, config.optimizer, config.train.precision)
+
+
+def prepare_data(config: Config, data: Any) -> Dataset:
+    dataset = config.data.prepare(goal_of(config), data)
+    if not isinstance(config.model[0], ModuleSpec):
+        return dataset
+    steps = dataset.splits["train"].outline(1).x.shape[1]
+    return dataclasses.replace(dataset, schema=dataset.schema.model_copy(update={"steps": steps}))
+
+
+def _batch_and_epoch(config: Config, dataset: Dataset) -> tuple[int, int | None]:
+    """Examples an update, and updates an epoch where that is known."""
+    wanted, live = config.train.batch_size, dataset.live
+    if live and live.batch:
+        if "batch_size" in config.train.model_fields_set and wanted != live.batch:
+            note(f"the data comes in batches of {live.batch}, which take the place of train.batch_size.")
+        return live.batch, live.elements
+    count = live.elements if live else len(dataset.splits["train"])
+    if count is None:
+        return wanted, None
+    return min(wanted, count), steps_per_epoch(count, wanted)  # a larger batch would be padding
+
+
+def build_job(config: Config, data: Any, module: Any = None) -> Job:
+    """`data` is what Python passes, or that already prepared."""
+    dataset, train = data if isinstance(data, Dataset) else prepare_data(config, data), config.train
     if train.patience and "val" not in dataset.splits:
         raise ConfigError("train.patience: early stopping needs validation data. Give data.split a second share.")
-    parts = build_parts(config, dataset.schema)
-    batch = min(train.batch_size, len(dataset.splits["train"]))  # more would be padding
-    epoch = steps_per_epoch(len(dataset.splits["train"]), batch)
+    parts = build_parts(config, dataset.schema, module)
+    if dataset.splits["train"].layout.carried:
+        parts.network.require_causal("data.carry")
+    if parts.network.statistics:
+        note(
+            "batch statistics are taken on each device and micro-batch, so `execution` can change this model's result."
+        )
+    batch, epoch = _batch_and_epoch(config, dataset)
+    if train.epochs and epoch is None:
+        raise ConfigError("train.epochs: an iterator's length is not known. Set train.steps.")
+    epoch = epoch or 100
     steps = train.epochs * epoch if train.epochs else train.steps or DEFAULT_STEPS
     if steps >= 2**31:
         raise ConfigError(f"train.epochs: that is {steps:,} steps, and a run counts at most {2**31 - 1:,}. Lower it.")

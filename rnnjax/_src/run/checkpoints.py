@@ -30,7 +30,7 @@ Arrays = dict[str, np.ndarray]
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     step: int
-    groups: dict[str, Arrays]  # "params", "optimizer" and "best"
+    groups: dict[str, Arrays]  # "params", "optimizer", "best" and "carry"
     progress: dict[str, Any]
 
 
@@ -80,7 +80,7 @@ def _read(folder: Path, step: int) -> Snapshot:
         arrays = {name: np.asarray(each) for name, each in reader.restore(folder / str(step) / "arrays").items()}
     if _manifest(step, arrays, manifest["progress"]) != manifest:
         raise ValueError("its checksums do not match")
-    groups: dict[str, Arrays] = {"params": {}, "optimizer": {}, "best": {}}
+    groups: dict[str, Arrays] = {"params": {}, "optimizer": {}, "best": {}, "carry": {}}
     for name, array in arrays.items():
         group, _, rest = name.partition(".")
         groups[group][rest.replace(".", "/")] = array
@@ -141,6 +141,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             f"{group}.{name.replace('/', '.')}": array
             for group, members in snapshot.groups.items()
             for name, array in members.items()
+            if array.size  # orbax cannot save an empty one
         }
         manifest = _manifest(snapshot.step, arrays, snapshot.progress)
         items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest))

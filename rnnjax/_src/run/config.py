@@ -8,20 +8,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, ValidationError, model_validator
 
-from rnnjax._src.data import arrays, synthetic, ucr  # noqa: F401  (each registers its type)
+from rnnjax._src.data import arrays, images, synthetic, ucr  # noqa: F401  (each registers its type)
 from rnnjax._src.data.source import SOURCES, DataSpec
+from rnnjax._src.data.text import corpus, documents, pairs  # noqa: F401
 from rnnjax._src.engine.optimizers import OPTIMIZERS, Adam, OptimizerSpec
-from rnnjax._src.nn.layer import LAYERS, LayerSpec
+from rnnjax._src.nn.layer import LAYERS, LayerSpec, layer_names, named
+from rnnjax._src.nn.user_module import describe_module
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.spec.base import Count, Seed, Spec, invalid
 from rnnjax._src.spec.documents import KeyPath, explain, line_of, parse_yaml, plain
 from rnnjax._src.spec.errors import ConfigError, suggest
 from rnnjax._src.spec.files import read_text
-from rnnjax._src.tasks import classification, forecast, regression  # noqa: F401
+from rnnjax._src.spec.notes import note
+from rnnjax._src.tasks import classification, forecast, language_model, regression, seq2seq  # noqa: F401
 from rnnjax._src.tasks.task import TASKS, TaskSpec
 
 # A wheel carries the built-in configs inside the package; a checkout has them at its top.
 _BUILT_IN = (Path(__file__).parents[1] / "configs", Path(__file__).parents[3] / "configs")
+_DATA_OF_TASK = {"language_model": "text", "seq2seq": "pairs"}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -122,6 +126,17 @@ class Config(Spec):
                 raise invalid(f"model: two layers are named {name!r}. Rename one.", "model")
         return self
 
+    @model_validator(mode="after")
+    def _task_suits_data(self) -> "Config":
+        if self.task.type not in self.data.tasks:
+            fitting = [name for name, source in SOURCES.classes.items() if self.task.type in source.tasks]
+            raise invalid(
+                f"task.type: {self.task.type!r} needs data.type {' or '.join(map(repr, fitting))}. "
+                f"With {self.data.type!r}, the task is {' or '.join(map(repr, self.data.tasks))}.",
+                "task",
+            )
+        return self
+
     @classmethod
     def load(cls, source: "ConfigSource", *, overrides: Sequence[str] = ()) -> "Config":
         """Reads a YAML file, a dict or the built-in "quickstart", then applies overrides like "optimizer.lr=0.01"."""
@@ -131,7 +146,7 @@ class Config(Spec):
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def read_config(source: ConfigSource, overrides: Sequence[str], data: Any) -> Config:
+def read_config(source: ConfigSource, overrides: Sequence[str], data: Any, module: Any = None) -> Config:
     """`data` is what Python passes in place of a file. It settles `data.type` when the config does not."""
     origin, text = "config", None
     if isinstance(source, str | os.PathLike):
@@ -139,6 +154,10 @@ def read_config(source: ConfigSource, overrides: Sequence[str], data: Any) -> Co
     document = plain(source, origin) if text is None else parse_yaml(text, origin)
     if not isinstance(document, dict):
         raise ConfigError(f"{origin}: a config is a mapping with keys like data, task and model, not {document!r:.60}.")
+    if module is not None:
+        if any(not isinstance(each, dict) or each.get("type") != "module" for each in document.get("model") or ()):
+            note("model= takes the place of the config's layers.")
+        document["model"] = [describe_module(module)]
     overridden = {_override(document, each): each for each in overrides}
     try:
         return Config.model_validate(_completed(document, data))
@@ -164,22 +183,23 @@ def _find(source: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _default_model(document: dict[str, Any]) -> list[dict[str, Any]]:
+    types = [section.get("type") for key in ("data", "task") if isinstance(section := document.get(key), dict)]
+    return [{"type": "lstm", "bidirectional": True} if "pairs" in types or "seq2seq" in types else {"type": "lstm"}]
+
+
 def _completed(document: dict[str, Any], given_data: Any) -> dict[str, Any]:
     """Fills in the defaults that depend on other keys."""
     document = {key: value for key, value in document.items() if value is not None}
     data = document.setdefault("data", {})
     if isinstance(data, dict):
-        kind = data.setdefault("type", _data_type(data.get("path"), given_data))
         task = document.setdefault("task", {})
+        if "type" not in data:
+            implied = _DATA_OF_TASK.get(str(task.get("type"))) if isinstance(task, dict) else None
+            data["type"] = implied or _data_type(data.get("path"), given_data)
         if isinstance(task, dict):
-            task.setdefault("type", SOURCES.classes.get(str(kind), DataSpec).default_task)
-    layers = document.setdefault("model", [{"type": "lstm"}])
-    if isinstance(layers, list):
-        document["model"] = [
-            {**layer, "name": name} if isinstance(layer, dict) else layer
-            for layer, name in zip(layers, _layer_names(layers), strict=True)
-        ]
-    return document
+            task.setdefault("type", SOURCES.classes.get(str(data["type"]), DataSpec).default_task(data))
+    return {**document, "model": named(document.get("model", _default_model(document)))}
 
 
 def _data_type(path: Any, given: Any) -> str:
@@ -187,21 +207,14 @@ def _data_type(path: Any, given: Any) -> str:
         given = given.get("train", given)
     if given is not None and not isinstance(given, str | os.PathLike):
         return "table" if hasattr(given, "iloc") else "arrays"
+    if given is None and isinstance(path, list):
+        return "pairs"
     path = Path(str(given or path))
     if path.suffix == ".npz" or os.path.exists(path / "x.npy"):
         return "arrays"
+    if os.path.isdir(path) and any(each.suffix.lower() in images.SUFFIXES for each in path.glob("*/*")):
+        return "images"
     return "ucr" if path.suffix == ".ts" else "table"
-
-
-def _layer_names(layers: list[Any]) -> list[Any]:
-    """A layer without a name is called by its type; later ones of that type are lstm_2, lstm_3 and so on."""
-    names = [layer.get("name") if isinstance(layer, dict) else "" for layer in layers]
-    for at, layer in enumerate(layers):
-        if names[at] is None:
-            kind = str(layer.get("type"))
-            choices = (kind, *(f"{kind}_{number}" for number in range(2, len(layers) + 2)))
-            names[at] = next(name for name in choices if name not in names)
-    return names
 
 
 def _override(document: dict[str, Any], override: str) -> KeyPath:
@@ -212,7 +225,7 @@ def _override(document: dict[str, Any], override: str) -> KeyPath:
     if not equals or not parts:
         raise ConfigError(f"{origin}: write it as key=value, like optimizer.lr=0.01.")
     if parts[0] == "model":
-        document.setdefault("model", [{"type": "lstm"}])
+        document.setdefault("model", _default_model(document))
     node: Any = document
     path: list[Any] = []
     for part in parts:
@@ -221,7 +234,7 @@ def _override(document: dict[str, Any], override: str) -> KeyPath:
                 node[path[-1]] = {}
             node = node[path[-1]]
         if isinstance(node, list):
-            names = _layer_names(node) if path == ["model"] else []
+            names = layer_names(node) if path == ["model"] else []
             if part not in names and not (part.isdecimal() and int(part) < len(node)):
                 raise ConfigError(f"{origin}: {path[-1]} has no {part!r}. {suggest(part, names or range(len(node)))}")
             path.append(names.index(part) if part in names else int(part))

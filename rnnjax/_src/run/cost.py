@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import jax.extend
-import numpy as np
 
-from rnnjax._src.data.examples import Examples, gather
+from rnnjax._src.data.examples import Batch, Examples
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.ops.kernel import Problem
-from rnnjax._src.ops.native import cores
+from rnnjax._src.ops.native import TARGET, cores
 from rnnjax._src.run.assembly import Parts
+from rnnjax._src.spec.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,9 @@ def _matmuls(jaxpr: Any, trips: int = 1) -> Iterator[tuple[int, int]]:
             contracted = equation.params["dimension_numbers"][0][0]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
             yield trips * equation.outvars[0].aval.size, depth
+        elif equation.params.get("target_name") == TARGET:  # the fused kernel, inside a user's module
+            x, w, u = (each.aval.shape for each in equation.invars[:3])
+            yield trips * math.prod(x[:-1]) * w[-1], w[-2] + u[-2]
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _matmuls(inner, trips * equation.params.get("length", 1))
 
@@ -49,15 +52,19 @@ def trace_cost(parts: Parts, examples: Examples) -> Cost:
         problems[layer] = problem
         return "autodiff"
 
-    def forward(params: Any, arrays: Any) -> Any:
-        ctx = Context(jax.random.split(jax.random.key(0), 1), parts.network.rates, parts.precision, kernel=record)
-        batch = gather(examples.layout, arrays, np.zeros(1, np.int32))  # type: ignore[arg-type]
-        output = parts.task.forward(parts.network.bind(params), batch, ctx)
-        return output if batch.y is None else parts.task.loss(output, batch)
+    def forward(params: Any, batch: Batch) -> Any:
+        key, task = jax.random.key(0), parts.task
+        ctx = Context(jax.random.split(key, 1), parts.network.rates, parts.precision, kernel=record)
+        if batch.y is None:
+            return task.predict(parts.network.bind(params), batch, None, ctx)[0]
+        output = task.forward(parts.network.bind(params, key), batch, None, ctx)[0]
+        if output.shape[1] != batch.y.shape[1]:
+            raise ConfigError(
+                f"model: it gives {output.shape[1]} steps, but the task needs {batch.y.shape[1]}. Keep every step."
+            )
+        return task.loss(output, batch)
 
-    span = examples.layout.span
-    arrays = {name: jax.ShapeDtypeStruct((span, *each.shape[1:]), each.dtype) for name, each in examples.arrays.items()}
-    matmuls = list(_matmuls(jax.make_jaxpr(forward)(parts.network.shapes, arrays).jaxpr))
+    matmuls = list(_matmuls(jax.make_jaxpr(forward)(parts.network.shapes, examples.outline(1)).jaxpr))
     return Cost(
         problems,
         flops=6.0 * sum(results * depth for results, depth in matmuls),

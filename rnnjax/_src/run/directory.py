@@ -12,6 +12,7 @@ import filelock
 
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.source import Dataset
+from rnnjax._src.run import register
 from rnnjax._src.run.config import Config
 from rnnjax._src.run.devices import versions
 from rnnjax._src.run.plan import Plan
@@ -81,6 +82,7 @@ class RunDirectory:
                 "versions": versions(),
                 "data_fingerprint": dataset.fingerprint,
                 "schema_checksum": hashlib.sha256(self._schema.read_bytes()).hexdigest(),
+                "registered": register.used_by(config.model_dump()),
             }
             write_json(self.path / "meta.json", meta)  # last: it is what makes the folder a run
 
@@ -102,10 +104,16 @@ class RunDirectory:
                     f"{self.path} has format version {meta['format_version']}, and this rnnjax reads up to "
                     f"{FORMAT_VERSION}. Upgrade rnnjax."
                 )
-            return {key: meta[key] for key in ("data_fingerprint", "schema_checksum")}
+            absent = register.missing([register.Registered(*part) for part in meta["registered"]])
+            return {"absent": absent, **{key: meta[key] for key in ("data_fingerprint", "schema_checksum")}}
 
     def config(self) -> Config:
-        self.meta()
+        if absent := self.meta()["absent"]:
+            parts = ", ".join(f"the {each.kind} {each.name!r} (registered in {each.module!r})" for each in absent)
+            raise RunError(
+                f"{self.path} needs {parts}. A run never imports code: import the module that calls rnnjax.register "
+                "first, or on the command line pass --import MODULE."
+            )
         with self._reading(self.path / "config.yaml") as file:
             return Config.load(file)
 

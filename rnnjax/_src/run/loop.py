@@ -6,6 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,10 +17,10 @@ from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot
 from rnnjax._src.run.display import Display
 from rnnjax._src.run.history import History
-from rnnjax._src.run.programs import Programs
+from rnnjax._src.run.programs import STATE, Placed, Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.signals import StopRequest
-from rnnjax._src.spec.errors import TrainingError
+from rnnjax._src.spec.errors import RnnjaxError, RunError, TrainingError
 from rnnjax._src.spec.notes import say
 
 CHECKPOINT_EVERY_S = 60.0
@@ -37,6 +38,32 @@ def _to_host(arrays: dict[str, Array]) -> Arrays:
     return {name: np.array(array, copy=True) for name, array in arrays.items()}
 
 
+def _flat_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def require_fit(saved: Arrays, shapes: dict[str, Any], remedy: str) -> None:
+    for name in {**shapes, **saved}:
+        was, wanted = (list(each[name].shape) if name in each else "absent" for each in (saved, shapes))
+        if was != wanted:
+            raise RunError(f"the model does not fit the saved weights: {name} was {was} and is now {wanted}. {remedy}")
+
+
+def _restored(job: Job, programs: Programs, snapshot: Snapshot) -> State:
+    groups = snapshot.groups
+    require_fit(groups["params"], job.parts.network.shapes, "Restore the model's code, or train into a new directory.")
+
+    def filled(path: Any, blank: np.ndarray) -> np.ndarray:
+        # Only the batch's own rows are saved: how many slots pad it depends on the plan.
+        if blank.size:
+            blank[: job.batch] = groups["carry"][_flat_name(path)]
+        return blank
+
+    carry = jax.tree.map_with_path(filled, programs.training_carry(job))
+    state = State(np.int32(snapshot.step), groups["params"], groups["optimizer"], carry)  # type: ignore[arg-type]
+    return programs.placement.put(jax.tree.map(np.copy, state), STATE)
+
+
 class Loop:
     def __init__(self, job: Job, programs: Programs, snapshot: Snapshot | None) -> None:
         self.job, self.programs = job, programs
@@ -44,11 +71,8 @@ class Loop:
         self.progress = Progress(**snapshot.progress) if snapshot else Progress()
         self.best: Arrays = snapshot.groups["best"] if snapshot else {}
         self.start = self.progress.step
-        if snapshot is None:
-            self.state = programs.init(job)
-        else:
-            saved = State(np.int32(snapshot.step), snapshot.groups["params"], snapshot.groups["optimizer"])  # type: ignore[arg-type]
-            self.state = programs.placement.put(jax.tree.map(np.copy, saved))
+        self.state = _restored(job, programs, snapshot) if snapshot else programs.init(job)
+        self._failure: RnnjaxError | None = None  # of live data; raised once what came before it is saved
         self._val_loss: float | None = None
         self._pending: list[tuple[int, Array]] = []
 
@@ -73,18 +97,23 @@ class Loop:
         borders = dispatch_borders(
             self.start, job.steps, self.programs.capacity(job), [job.eval_every, *filter(None, [every])]
         )
-        saved_at = time.monotonic()
+        step = saved_step = self.start
+        saved_at, last = time.monotonic(), False
         with self.programs.training_loads(job, borders) as loads, Display(self.start, job.steps, job.batch) as display:
-            for step in map(int, borders[1:]):
+            while not last:
                 with self._timed("train"):
-                    with self._timed("input_wait"):
-                        load = next(loads)
-                    self.state, losses = update(self.state, load)
-                    self._pending.append((load.updates, losses))
-                    self._collect(keep=1)  # one dispatch late, so that the device always has the next one queued
-                    stopping, evaluate = stop.signal is not None, step % job.eval_every == 0 or step == job.steps
-                    save = step % every == 0 if every else time.monotonic() - saved_at > CHECKPOINT_EVERY_S
-                    if stopping or evaluate or (save and writer):
+                    load = self._next(loads)
+                    if load and load.updates:
+                        self.state, losses = update(self.state, load)
+                        self._pending.append((load.updates, losses))
+                        self._collect(keep=1)  # one dispatch late, so that the device always has the next one queued
+                        step += load.updates
+                        evaluate = step % job.eval_every == 0 or step == job.steps
+                    else:  # live data is late, or has ended
+                        evaluate = not (load or self._failure) and step > saved_step and step % job.eval_every != 0
+                    stopping = stop.signal is not None or load is None
+                    due = step % every == 0 if every else time.monotonic() - saved_at > CHECKPOINT_EVERY_S
+                    if stopping or evaluate or (due and writer):
                         self._collect(keep=0)
                 if evaluate:
                     self._evaluate(history)
@@ -92,15 +121,25 @@ class Loop:
                 if writer:
                     with self._timed("checkpoint"):
                         writer.check()
-                        if save or last:
+                        if (due or last) and step > saved_step:
                             writer.save(self._snapshot())
-                            saved_at = time.monotonic()
+                            saved_at, saved_step = time.monotonic(), step
                 if progress.step > self.start:
                     display.update(progress.step, progress.train_loss, self._val_loss, last)
-                if last:
-                    break
-        if self.finished and progress.step < job.steps:
+        if self._failure:
+            raise self._failure
+        if load is None:
+            say(f"the data ended after step {step:,} of {job.steps:,}.")
+        elif self.finished and progress.step < job.steps:
             say(f"stopped early: the validation loss has not improved since step {progress.best_step:,}.")
+
+    def _next(self, loads: Iterator[Placed]) -> Placed | None:
+        with self._timed("input_wait"):
+            try:
+                return next(loads, None)
+            except RnnjaxError as error:
+                self._failure = error
+                return None
 
     def _diverged(self, what: str, step: int) -> TrainingError:
         return TrainingError(
@@ -140,4 +179,10 @@ class Loop:
     def _snapshot(self) -> Snapshot:
         groups = {"params": _to_host(self.state.params), "optimizer": _to_host(self.state.optimizer)}
         self.require_finite(*groups.values())
-        return Snapshot(self.progress.step, {**groups, "best": self.best}, dataclasses.asdict(self.progress))
+        carry = {
+            _flat_name(path): np.array(each)[: self.job.batch]
+            for path, each in jax.tree.leaves_with_path(self.state.carry)
+        }
+        return Snapshot(
+            self.progress.step, {**groups, "best": self.best, "carry": carry}, dataclasses.asdict(self.progress)
+        )

@@ -30,6 +30,7 @@ from rnnjax._src.spec.files import write_json
 from rnnjax._src.spec.notes import note, say
 
 COMPILE_GUESS_S = 1.5
+LIVE_STEPS_PER_DISPATCH = 8
 SAMPLE_SECONDS, SAMPLES = 0.03, 3
 RETIME_WHEN_LONGER = 4  # a run this many times longer can afford the candidates that an earlier one could not
 
@@ -44,8 +45,16 @@ def _remember(file: Path, document: Any) -> None:
         write_json(file, document)
 
 
+def _for_live_data(execution: ExecutionSpec) -> ExecutionSpec:
+    if execution.residency == "device":
+        raise ConfigError("execution.residency: a grain dataset or an iterator is always streamed. Set it to auto.")
+    updates = LIVE_STEPS_PER_DISPATCH if execution.steps_per_dispatch == "auto" else execution.steps_per_dispatch
+    return execution.model_copy(update={"residency": "stream", "steps_per_dispatch": updates})
+
+
 class Planner:
     def __init__(self, job: Job, execution: ExecutionSpec, devices: list[jax.Device]) -> None:
+        execution = _for_live_data(execution) if job.dataset.live else execution
         self._job, self._execution = job, execution
         cost = trace_cost(job.parts, job.dataset.splits["train"])
         self._rules = {devices[0].platform: Rules(execution, cost, job.dataset.splits, job.batch, devices)}
@@ -169,7 +178,7 @@ def time_plan(job: Job, programs: Programs, updates: int, samples: int = SAMPLES
     update = programs.updater(job, state)
     updates = min(updates, programs.capacity(job))
     taken = []
-    with programs.training_loads(job, range(0, (samples + 2) * updates, updates)) as loads:
+    with programs.training_loads(job, range(0, (samples + 2) * updates, updates), rehearsal=True) as loads:
         for load in loads:
             began = time.perf_counter()
             state, _ = jax.block_until_ready(update(state, load))

@@ -1,6 +1,7 @@
 """A plan put into effect: the compiled programs, and the data placed for them."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +11,21 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from rnnjax._src.data.examples import Examples, Layout
-from rnnjax._src.data.order import steps_per_epoch
+from rnnjax._src.data.examples import PADDING, Examples, Layout
+from rnnjax._src.data.live_feed import live_loads
+from rnnjax._src.data.order import Order
 from rnnjax._src.data.pipeline import Feed, Load
 from rnnjax._src.engine.sharding import REPLICATED, ROWS, SLOTS, Placement
-from rnnjax._src.engine.step import Hyper, Learner, State
+from rnnjax._src.engine.step import Hyper, Learner, Reading, State, carry_outline
 from rnnjax._src.nn.layer import Context
-from rnnjax._src.nn.model import Params
+from rnnjax._src.nn.model import ModelCarry
+from rnnjax._src.nn.network import Params
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
 from rnnjax._src.run.assembly import Job, Parts
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.tasks.task import Metrics
+
+STATE: Any = State(REPLICATED, REPLICATED, REPLICATED, ROWS)  # type: ignore[arg-type]
 
 
 class Placed(NamedTuple):
@@ -62,14 +67,15 @@ class Programs:
         return Learner(parts.network, parts.task, parts.optimizer, layout, ctx, plan.micro_batches, self.placement.axis)
 
     def _program(
-        self, method: str, layout: Layout, args: Any, specs: Any, out: Any = REPLICATED, **options: Any
+        self, method: str, layout: Layout, args: Any, specs: Any, out: Any, epoch: int = 1, **options: Any
     ) -> Any:
-        key = (method, layout, *(leaf.shape for leaf in jax.tree.leaves(args)))
+        key = (method, layout, *(np.shape(leaf) for leaf in jax.tree.leaves(args)))
         if key not in self._compiled:
             began = time.perf_counter()
             if self.plan.cuda_graphs:
                 options["compiler_options"] = CUDA_GRAPH_OPTIONS
-            jitted = self.placement.jit(getattr(self._learner(layout), method), specs, out, **options)
+            learner = dataclasses.replace(self._learner(layout), epoch=epoch)
+            jitted = self.placement.jit(getattr(learner, method), specs, out, **options)
             self._compiled[key] = jitted.lower(*args).compile()
             self.compile_s += time.perf_counter() - began
         return self._compiled[key]
@@ -82,9 +88,21 @@ class Programs:
             self._resident[id(examples.arrays)] = (examples.arrays, self.placement.put(examples.arrays))
         return Placed(load.updates, self._resident[id(examples.arrays)][1], starts)
 
+    def blank_carry(self, examples: Examples, slots: int) -> ModelCarry:
+        if not examples.layout.carried:
+            return {}
+        ctx = self._learner(examples.layout).ctx
+        shapes = carry_outline(self.parts.network, self.parts.task, examples.outline(slots), ctx)
+        return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+
+    def training_carry(self, job: Job) -> ModelCarry:
+        return self.blank_carry(job.dataset.splits["train"], self._training_feed(job).slots)
+
     def init(self, job: Job) -> State:
-        hyper = self.placement.put(job.hyper)
-        return self._program("init", job.dataset.splits["train"].layout, (hyper,), (REPLICATED,))(hyper)
+        args = self.placement.put((job.hyper, job.parts.network.given()))
+        layout = job.dataset.splits["train"].layout
+        state = self._program("init", layout, args, (REPLICATED, REPLICATED), REPLICATED)(*args)
+        return state._replace(carry=self.placement.put(self.training_carry(job), ROWS))
 
     def capacity(self, job: Job) -> int:
         """The most updates in a dispatch, which never runs past an evaluation."""
@@ -97,40 +115,45 @@ class Programs:
         return Feed(examples, job.batch, slots, self.capacity(job), plan.devices, self._streamed, job.order_seed)
 
     def training_loads(
-        self, job: Job, borders: Sequence[int] | np.ndarray
+        self, job: Job, borders: Sequence[int] | np.ndarray, rehearsal: bool = False
     ) -> contextlib.AbstractContextManager[Iterator[Placed]]:
+        """A rehearsal uses up no live data."""
         feed = self._training_feed(job)
-        return feed.loads(borders, functools.partial(self._place, feed.examples))
+        place = functools.partial(self._place, feed.examples)
+        if job.dataset.live and not rehearsal:
+            return live_loads(job.dataset.live, feed, borders, place)
+        return feed.loads(borders, place)
 
     def updater(self, job: Job, state: State) -> Updater:
         feed = self._training_feed(job)
         hyper: Hyper = self.placement.put(job.hyper)
-        _, arrays, starts = self._place(feed.examples, feed.load(0, 1))
-        specs = (REPLICATED, REPLICATED, *self._data_specs, REPLICATED)
-        args = (state, hyper, arrays, starts, np.int32(1))
-        return Updater(self._program("steps", feed.examples.layout, args, specs, donate_argnums=0), hyper)
+        layout = feed.examples.layout
+        _, arrays, starts = self._place(feed.examples, feed.load_of(feed.examples, np.zeros((0, feed.batch), int)))
+        specs = (STATE, REPLICATED, *self._data_specs, REPLICATED)
+        args, epoch = (state, hyper, arrays, starts, np.int32(1)), feed.order.steps if layout.carried else 1
+        return Updater(self._program("steps", layout, args, specs, (STATE, REPLICATED), epoch, donate_argnums=0), hyper)
 
-    def _over_batches(self, method: str, params: Params, examples: Examples, out: Any) -> Iterator[Any]:
+    def _over_batches(self, method: str, params: Params, examples: Examples, out: Any) -> tuple[list[Any], Order]:
         """Results on the host, each fetched while the next batch runs."""
         slots = self.plan.devices * self.plan.eval_batch
         feed = Feed(examples, slots, slots, shards=self.plan.devices, streamed=self._streamed)
-        params, pending = self.placement.put(params), None
-        with feed.loads(
-            range(steps_per_epoch(len(examples), slots) + 1), functools.partial(self._place, examples)
-        ) as loads:
-            for _, arrays, starts in loads:
-                args = (params, arrays, starts)
-                result = self._program(method, examples.layout, args, (REPLICATED, *self._data_specs), out)(*args)
-                if pending is not None:
-                    yield jax.device_get(pending)
-                pending = result
-        yield jax.device_get(pending)
+        params, carry = self.placement.put(params), self.placement.put(self.blank_carry(examples, slots), ROWS)
+        results: list[Any] = []
+        specs = (REPLICATED, Reading(*self._data_specs, ROWS, REPLICATED))  # type: ignore[arg-type]
+        with feed.loads(range(feed.order.steps + 1), functools.partial(self._place, examples)) as loads:
+            for step, (_, arrays, starts) in enumerate(loads):
+                args = (params, Reading(arrays, starts, carry, np.bool_(feed.order.starts_streams(step))))  # type: ignore[arg-type]
+                result, carry = self._program(method, examples.layout, args, specs, (out, ROWS))(*args)
+                results[-1:] = [*jax.device_get(results[-1:]), result]
+        return jax.device_get(results), feed.order
 
     def score(self, params: Params, examples: Examples) -> tuple[Metrics, dict[str, Metrics]]:
         """The model's metrics, and each baseline's."""
-        batches = list(self._over_batches("score", params, examples, REPLICATED))
+        batches, _ = self._over_batches("score", params, examples, REPLICATED)
         model, baselines = jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
         return self.parts.task.metrics(model), {name: self.parts.task.metrics(each) for name, each in baselines.items()}
 
     def predict(self, params: Params, examples: Examples) -> np.ndarray:
-        return np.concatenate(list(self._over_batches("predict", params, examples, ROWS)))[: len(examples)]
+        batches, order = self._over_batches("predict", params, examples, ROWS)
+        index = order.indices(np.arange(order.steps)).ravel()
+        return np.concatenate(batches)[np.argsort(np.where(index == PADDING, len(index), index))[: len(examples)]]

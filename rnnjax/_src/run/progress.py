@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnjax._src.tasks.task import Metrics
+from rnnjax._src.tasks.task import Metrics, mean
 
 RECENT = 100
 
@@ -30,7 +30,7 @@ class Progress:
     def train_loss(self) -> float:
         """Over the last tenth of the updates so far, and at most the last RECENT."""
         total, weight = np.sum(self.recent[-max(self.step // 10, 1) :], axis=0)
-        return float(total / max(weight, 1))
+        return mean(total, weight)
 
     def validated(self, metrics: Metrics) -> bool:
         """Takes a regular evaluation, and says whether it is the best so far."""

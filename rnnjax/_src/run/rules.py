@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 
 from rnnjax._src.data.examples import Examples
+from rnnjax._src.data.storage import MAPPED_ABOVE_BYTES
 from rnnjax._src.ops.dispatch import KERNELS, choose_kernel
 from rnnjax._src.ops.kernel import Problem
 from rnnjax._src.ops.native import cores
@@ -20,7 +21,7 @@ MAX_STEPS_PER_DISPATCH = 1000
 LOAD_BYTES = 32 * 2**20
 # Activations of one micro-batch on a CPU. The fused kernel tiles for the cache by itself, and only wants its
 # buffers kept modest; XLA's loops want everything in cache.
-FUSED_TILE_BYTES, SCAN_TILE_BYTES = 32 * 2**20, 8 * 2**20
+FUSED_TILE_BYTES, SCAN_TILE_BYTES = 16 * 2**20, 8 * 2**20
 FUSED_ROWS_PER_CORE, SCAN_ROWS_PER_CORE = 96, 32  # fewer would not repay reading the weights
 EVAL_BYTES = 128 * 2**20
 MIN_SHARDED_SECONDS = 2e-3
@@ -94,7 +95,7 @@ class Rules:
         )
         micro_batch = _ceil_div(self.rows, micro_batches)
         streamed = self._streamed(memory)
-        scored = max((len(each) for split, each in self.splits.items() if split != "train"), default=1)
+        scored = max((each.side_by_side for split, each in self.splits.items() if split != "train"), default=1)
         roomy = min(int(EVAL_BYTES // self.cost.activation_bytes), MAX_EVAL_BATCH.get(self.platform, 4096))
         return Plan(
             device=self.platform,
@@ -142,6 +143,8 @@ class Rules:
         if self.execution.residency != "auto":
             return self.execution.residency == "stream"
         arrays = {id(array): array for each in self.splits.values() for array in each.arrays.values()}.values()
+        if self.platform == "cpu" and any(array.nbytes > MAPPED_ABOVE_BYTES for array in arrays):
+            return True  # it is mapped from a file, and the device would copy it into the same memory
         copies = self.shards if self.platform == "cpu" else 1  # virtual devices share the host's memory
         return copies * sum(array.nbytes for array in arrays) > memory // 4 or max(map(len, arrays)) >= 2**31
 

@@ -1,14 +1,18 @@
 """`Run`: a trained model with what it needs to read new data."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.source import Query
+from rnnjax._src.nn.layer import Context
+from rnnjax._src.nn.user_module import UserModule
 from rnnjax._src.run.assembly import Parts, build_parts, goal_of
 from rnnjax._src.run.checkpoints import Arrays, read_latest
 from rnnjax._src.run.compile_cache import persistent_compilation
@@ -16,11 +20,15 @@ from rnnjax._src.run.config import Config, ExecutionSpec
 from rnnjax._src.run.cost import trace_cost
 from rnnjax._src.run.devices import find_devices
 from rnnjax._src.run.directory import RunDirectory
+from rnnjax._src.run.generation import Generator
+from rnnjax._src.run.loop import require_fit
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.rules import Rules
-from rnnjax._src.spec.errors import DataError, RunError
+from rnnjax._src.run.streaming import Stream
+from rnnjax._src.spec.errors import ConfigError, DataError, RunError
 from rnnjax._src.spec.notes import note
+from rnnjax._src.tasks.language_model import LanguageModel, Sampling
 
 _KEPT_PROGRAMS = 16
 
@@ -31,6 +39,9 @@ def held_out_scores(programs: Programs, params: Arrays, splits: Mapping[str, Exa
     for split in ("val", "test"):
         if split in splits:
             scores[split], scores["baselines"] = programs.score(params, splits[split])  # type: ignore[arg-type]
+            if references := splits[split].references:
+                written = programs.predict(params, splits[split])  # type: ignore[arg-type]
+                scores[split] |= programs.parts.task.text_metrics(written, references())
     return scores
 
 
@@ -55,26 +66,98 @@ class Run:
     def __repr__(self) -> str:
         return f"<rnnjax.Run: {self.config.task.type}, {self.summary['steps']:,} steps, {self.path or 'in memory'}>"
 
-    def predict(self, data: Any, *, lengths: Any = None, probabilities: bool = False) -> Any:
+    def predict(self, data: Any, *, lengths: Any = None, probabilities: bool = False, quantiles: bool = False) -> Any:
         """Predictions in original units. An array in gives an array shaped like y; a file or DataFrame, a DataFrame.
 
         A forecast from a table is the `horizon` rows past the end of each series, with the time column first.
-        `lengths` goes with a padded array. With `probabilities`, a classifier gives one column per class.
+        `lengths` goes with a padded array. With `probabilities`, a classifier gives one column per class. A DataFrame
+        holds a run's quantiles beside its median; with `quantiles`, an array has them on a last axis of its own.
         """
         as_frame = isinstance(data, str | os.PathLike) or hasattr(data, "iloc")
         if lengths is not None:
             if as_frame or isinstance(data, Mapping):
                 raise DataError("lengths= goes with an array. In a file or a dict, name them 'lengths' beside 'x'.")
             data = {"x": data, "lengths": lengths}
-        query, predicted = self._predict(data, probabilities)
-        return query.as_frame(predicted) if as_frame else query.as_array(predicted)
+        query, predicted = self._predict(data, self._distribution(probabilities, quantiles, as_frame))
+        if as_frame:
+            return query.as_frame(predicted)
+        return self._by_quantile(query.as_array(predicted)) if quantiles else query.as_array(predicted)
 
-    def _predict(self, data: Any, probabilities: bool) -> tuple[Query, np.ndarray]:
+    def _distribution(self, probabilities: bool, quantiles: bool, as_frame: bool) -> bool:
+        """Whether to give more than one value for each target."""
+        offered = self._parts.task.distribution
+        if probabilities and offered != "probabilities":
+            raise ConfigError("only a classification run has probabilities to give.")
+        if quantiles and offered != "quantiles":
+            raise ConfigError("only a run trained with task.loss: quantile has quantiles to give.")
+        return probabilities or quantiles or (as_frame and offered == "quantiles")
+
+    def _by_quantile(self, columns: np.ndarray) -> np.ndarray:
+        targets = len(self._parts.task.schema.targets)
+        return columns[..., targets:].reshape(*columns.shape[:-1], -1, targets).swapaxes(-1, -2)
+
+    def _predict(self, data: Any, distribution: bool) -> tuple[Query, np.ndarray]:
         task = self._parts.task
-        query = self.config.data.query(task.schema, goal_of(self.config), data, task.columns(probabilities))
+        query = self.config.data.query(task.schema, goal_of(self.config), data, task.columns(distribution))
         with persistent_compilation():
             output = self._programs_for(query.examples).predict(self.params, query.examples)  # type: ignore[arg-type]
-        return query, task.decode(output, probabilities)
+        return query, task.decode(output, distribution)
+
+    def stream(self, *, probabilities: bool = False) -> Stream:
+        """A function that takes sequences a few steps at a time, and keeps the state between calls."""
+        read = functools.partial(self.config.data.steps, self._parts.task.schema)
+        distribution = self._distribution(probabilities, False, False)
+        return Stream(self._parts, self._placed_params(), read, distribution, self._context(streaming=True))
+
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        length: int = 200,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> str:
+        """The prompt and up to `length` more tokens from a language model, or a seq2seq model's answer to it.
+
+        Each token is drawn from the `top_k` likeliest, and of those from the fewest that hold the share `top_p`.
+        A `temperature` of 0 always takes the likeliest.
+        """
+        if not isinstance(prompt, str):
+            raise ConfigError(f"the prompt must be a string, but is {prompt!r:.60}.")
+        if self.config.task.type == "seq2seq":
+            return self.predict([prompt])[0]
+        with persistent_compilation():
+            return self._generator(self._placed_params(), prompt, length, seed, Sampling(temperature, top_k, top_p))
+
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        task = self._parts.task
+        if not isinstance(task, LanguageModel):
+            raise ConfigError(
+                f"only a language_model or seq2seq run writes text, and this is {task.spec.type}. Use predict."
+            )
+        return Generator(task, self._parts.network, self._context(streaming=False))
+
+    @property
+    def model(self) -> Any:
+        """For a run on your own module: a copy of it with the trained weights, in eval mode, without any head."""
+        first = self._parts.network.bind(self._placed_params()).layer(0)
+        if not isinstance(first, UserModule):
+            raise AttributeError(
+                "only a run trained with model= has a module of its own. The weights are in run.params."
+            )
+        return first.by_user
+
+    def _device(self) -> jax.Device:
+        return find_devices("cpu" if self.config.execution.device == "cpu" else "auto")[0]
+
+    def _placed_params(self) -> Any:
+        return jax.device_put(self.params, self._device())
+
+    def _context(self, streaming: bool) -> Context:
+        return Context(dtype=self._parts.precision, platform=self._device().platform, streaming=streaming)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """{"val", "test", "baselines"} on the run's own splits, or with every example in `data` as the test."""
@@ -95,34 +178,33 @@ class Run:
 
     def _programs_for(self, examples: Examples) -> Programs:
         """By rule, on whatever this machine has. Batches are powers of two, so few shapes are ever compiled."""
-        rows = min(1 << (len(examples) - 1).bit_length(), 256)
+        rows = min(1 << (examples.side_by_side - 1).bit_length(), 256)
         key = (examples.layout, rows, *((name, each.shape[1:]) for name, each in examples.arrays.items()))
         if key not in self._programs:
             if len(self._programs) == _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            devices = find_devices("cpu" if self.config.execution.device == "cpu" else "auto")[:1]
             cost = trace_cost(self._parts, examples)
-            plan = Rules(ExecutionSpec(residency="stream"), cost, {"new": examples}, 1, devices).plan()
+            plan = Rules(ExecutionSpec(residency="stream"), cost, {"new": examples}, 1, [self._device()]).plan()
             rounded = min(1 << (plan.eval_batch - 1).bit_length(), rows)
             self._programs[key] = Programs(self._parts, plan.model_copy(update={"eval_batch": rounded}))
         return self._programs[key]
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Opens a run directory. It may have been moved, and its training data need not be there."""
+def load(path: str | os.PathLike[str], *, model: Any = None) -> Run:
+    """Opens a run directory. It may have been moved, and its training data need not be there.
+
+    A run trained with `model=` needs a module of the same structure again. Its present weights do not matter.
+    """
     directory = RunDirectory(path)
     config = directory.config()
-    parts, snapshot = build_parts(config, directory.schema()), read_latest(directory.checkpoints)
+    parts, snapshot = build_parts(config, directory.schema(), model), read_latest(directory.checkpoints)
     if snapshot is None:
         raise RunError(f"{directory.path} has no checkpoint yet. Train on with --resume.")
     progress = Progress(**snapshot.progress)
     params = snapshot.groups["params" if progress.last_is_best else "best"]
-    if {name: each.shape for name, each in params.items()} != {
-        name: each.shape for name, each in parts.network.shapes.items()
-    }:
-        raise RunError(
-            f"{directory.path}: the model in config.yaml does not fit the saved weights. Undo the edit to it."
-        )
+    require_fit(
+        params, parts.network.shapes, f"Undo the edit to {directory.path / 'config.yaml'}, or to the model's code."
+    )
     summary = directory.summary(snapshot.step)
     if summary is None:
         note(f"{directory.path} is not finished; these are its weights as of step {snapshot.step:,}.")

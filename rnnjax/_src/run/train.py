@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from rnnjax._src.run.assembly import Job, build_job
+from rnnjax._src.data.source import Dataset
+from rnnjax._src.run.assembly import Job, build_job, prepare_data
 from rnnjax._src.run.checkpoints import CheckpointWriter, read_latest, saved_steps
 from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
@@ -28,6 +29,7 @@ def train(
     config: ConfigSource,
     *,
     data: Any = None,
+    model: Any = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overrides: Sequence[str] = (),
@@ -37,20 +39,21 @@ def train(
     Args:
         config: a YAML file, a dict, a `Config`, or "quickstart".
         data: in place of `data.path`: a DataFrame, {"x": ..., "y": ..., "lengths": ...}, or one of those under each
-            of "train", "val" and "test".
+            of "train", "val" and "test". A grain dataset or an iterator of batches is read as training goes.
+        model: an `nnx.Module` in place of the config's layers. Training starts from its weights and leaves it as it is.
         out: the run directory. With None, nothing is written but caches.
         resume: go on from the last checkpoint in `out`, if there is one.
         overrides: like "optimizer.lr=0.01" or "model.encoder.size=64".
 
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
-    config = read_config(config, overrides, data)
+    config = read_config(config, overrides, data, model)
     if resume and out is None:
         raise ConfigError("resume=True needs out=, the directory of the run.")
     directory = None if out is None else RunDirectory(out)
     with directory.claimed(resume) if directory else contextlib.nullcontext(), persistent_compilation():
         try:
-            return _train(config, data, directory, resume)
+            return _train(config, data, model, directory, resume)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
                 raise
@@ -71,7 +74,7 @@ def train(
             raise TrainingError(failure + "".join(kept[-1:])) from error
 
 
-def _train(config: Config, data: Any, directory: RunDirectory | None, resume: bool) -> Run:
+def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None, resume: bool) -> Run:
     devices = find_devices(config.execution.device)
     say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
     if config.execution.device == "auto" and (hint := unused_gpu(devices)):
@@ -81,9 +84,9 @@ def _train(config: Config, data: Any, directory: RunDirectory | None, resume: bo
         earlier.require_same_run(config)
     elif resume and directory:
         note(f"{directory.path} holds no run to resume, so a new one starts there.")
-    job, snapshot = build_job(config, data), None
+    dataset = prepare_data(config, data)
+    job, snapshot = build_job(config, _as_before(dataset, earlier) if earlier else dataset, model), None
     if earlier:
-        earlier.require_same_data(job.dataset, "Restore it, or train into a new directory.")
         snapshot = read_latest(earlier.checkpoints)
         if snapshot and snapshot.step > job.steps:
             raise RunError(
@@ -113,8 +116,7 @@ def _train(config: Config, data: Any, directory: RunDirectory | None, resume: bo
             **loop.progress.summary(),
             "device": plan.device,
             "plan": plan.model_dump(),
-            "test": scores["test"],
-            "baselines": scores["baselines"],
+            **scores,
             "timing": _timing(loop, plan_s),
         }
         if directory:
@@ -122,9 +124,17 @@ def _train(config: Config, data: Any, directory: RunDirectory | None, resume: bo
     return Run(config, job.parts, params, summary, directory)
 
 
+def _as_before(dataset: Dataset, earlier: RunDirectory) -> Dataset:
+    if dataset.live and dataset.live.continuing and dataset.fingerprint != earlier.meta()["data_fingerprint"]:
+        note("this iterator does not begin as the first one did, so it is taken to go on from there.")
+        return dataset.live.continuing(earlier.schema())
+    earlier.require_same_data(dataset, "Restore it, or train into a new directory.")
+    return dataset
+
+
 def _announce(job: Job, plan: str) -> None:
     counts = ", ".join(
-        f"{len(job.dataset.splits[split]):,} {split}"
+        "live" if split == "train" and job.dataset.live else f"{len(job.dataset.splits[split]):,} {split}"
         for split in ("train", "val", "test")
         if split in job.dataset.splits
     )
@@ -140,7 +150,7 @@ def _run_to_the_end(loop: Loop, directory: RunDirectory | None) -> None:
         else:
             with CheckpointWriter(directory.checkpoints, loop.start) as writer:
                 loop.run(stop, History(directory.path, loop.start), writer)
-    if stop.signal is not None and directory:
+    if stop.signal is not None and directory and loop.progress.step:
         say(f"interrupted: step {loop.progress.step:,} is saved in {directory.path}. Go on with --resume.")
     stop.pass_on()
 

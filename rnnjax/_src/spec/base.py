@@ -13,6 +13,7 @@ Natural = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+REGISTER_HINT = "One of your own needs rnnjax.register, and on the command line --import MODULE."
 
 
 def invalid(message: str, key: str | None = None) -> PydanticCustomError:
@@ -41,8 +42,9 @@ SpecT = TypeVar("SpecT", bound=Spec)
 class Registry(Generic[SpecT]):
     """The classes that one config section can name under `type`."""
 
-    def __init__(self, base: type[SpecT], default: str | None = None) -> None:
+    def __init__(self, base: type[SpecT], default: str | None = None, open_to_users: bool = False) -> None:
         self._base, self._default = base, default
+        self._hint = f" {REGISTER_HINT}" * open_to_users
         self.classes: dict[str, type[SpecT]] = {}
         self.validator = BeforeValidator(self._parse)
 
@@ -62,5 +64,5 @@ class Registry(Generic[SpecT]):
         if name is None:
             raise invalid(f"the key 'type' is missing. Choose from: {', '.join(self.classes)}.")
         if not isinstance(name, str) or name not in self.classes:
-            raise invalid(f"unknown type {name!r}. {suggest(name, self.classes)}", "type")
+            raise invalid(f"unknown type {name!r}. {suggest(name, self.classes)}{self._hint}", "type")
         return self.classes[name].model_validate({**given, "type": name})

@@ -1,10 +1,12 @@
 """Things the user should hear about: fallbacks, guesses and dropped rows. They go to the `rnnjax` logger."""
 
 import contextlib
+import contextvars
 import functools
 import logging
 import re
 import sys
+from collections.abc import Iterator
 
 
 class _CurrentStderr(logging.Handler):
@@ -30,8 +32,25 @@ def say(message: str) -> None:
     logger.info(message)
 
 
+_held: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("held", default=None)
+
+
 def note(message: str) -> None:
-    logger.warning(f"note: {message}")
+    if (held := _held.get()) is None:
+        logger.warning(f"note: {message}")
+    elif message not in held:
+        held.append(message)
+
+
+@contextlib.contextmanager
+def held_notes() -> Iterator[list[str]]:
+    """Collects this thread's distinct notes in place of showing them, for work that reads the same data again."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @functools.cache

@@ -1,21 +1,24 @@
 """Predicting the next `horizon` steps of the targets, all at once."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rnnjax._src.data.examples import Batch
 from rnnjax._src.data.schema import Goal, Schema
+from rnnjax._src.nn.heads import FutureHead
 from rnnjax._src.nn.layer import Context, LayerSpec
-from rnnjax._src.nn.model import Ends, Model
+from rnnjax._src.nn.model import Ends, Model, ModelCarry
 from rnnjax._src.nn.pooling import last_valid
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError
 from rnnjax._src.spec.notes import note, note_once
 from rnnjax._src.tasks.regression import NumericSpec, Regression
-from rnnjax._src.tasks.task import TASKS, Output, Task
+from rnnjax._src.tasks.task import TASKS, Output, Task, require_every_step
 
 
 @TASKS.add("forecast")
@@ -26,7 +29,7 @@ class ForecastSpec(NumericSpec):
     season: Count | None = None  # of the seasonal baseline; from the calendar by default
 
     def goal(self) -> Goal:
-        return Goal(kind="forecast", horizon=self.horizon)
+        return Goal(kind="forecast", horizon=self.horizon, season=self.season)
 
     def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> Task:
         horizon, targets = schema.horizon or 1, len(schema.targets)
@@ -36,33 +39,64 @@ class ForecastSpec(NumericSpec):
                     f"task.{key}: this needs the targets' own past. List every target in data.inputs; "
                     "for arrays, y must continue the columns of x."
                 )
-        if not self.per_column:
-            return Forecast(self, schema, Ends(schema.width, horizon * targets, self.pool))
-        if schema.width > targets:
-            note("task.per_column: each target is forecast from its own past alone, so the other inputs are not used.")
-        return Forecast(self, schema, Ends(1, horizon, self.pool))
+            if getattr(self, key) and schema.carried:
+                raise ConfigError(f"task.{key}: this works on separate windows. Turn it off, or data.carry.")
+        inputs, each = schema.width, targets * self.each()
+        if self.per_column:
+            inputs, each = 1 + len(schema.shared_features), self.each()
+            if schema.width > targets + len(schema.shared_features):
+                note("task.per_column: a target's past is read with only the static and known-future inputs beside it.")
+        if schema.carried:
+            require_every_step(layers, "data.carry")
+        known = len(schema.future_features)
+        head = functools.partial(FutureHead, horizon=horizon, known=known, each=each) if known else None
+        return Forecast(self, schema, Ends(inputs, horizon * each, None if schema.carried else self.pool, head))
 
 
 class Forecast(Regression[ForecastSpec]):
-    def forward(self, model: Model, batch: Batch, ctx: Context) -> Output:
-        x, lengths, columns = batch.x, batch.lengths, np.array(self.schema.target_inputs or [], int)
-        examples, targets = len(x), len(self.schema.targets)
+    """On streams there is a forecast from every step, and they lie one after another along the steps axis."""
+
+    def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
+        seq, future = Seq(batch.x, batch.lengths, batch.resets), batch.future
+        examples, targets, columns = (
+            len(batch.x),
+            len(self.schema.targets),
+            np.array(self.schema.target_inputs or [], int),
+        )
         if self.spec.relative:
             # Taking the last value off the inputs too makes the model blind to the level, which may drift.
-            last = last_valid(Seq(x, lengths))
-            x = x - last * np.isin(np.arange(x.shape[2]), columns)
+            last = last_valid(seq)
+            seq = seq.with_values(seq.values - last * np.isin(np.arange(last.shape[2]), columns))
         if self.spec.per_column:
-            x = x[..., columns].swapaxes(1, 2).reshape(examples * targets, -1, 1)
-            lengths = None if lengths is None else jnp.repeat(lengths, targets)
-            output = super().forward(model, Batch(x, lengths), ctx.repeated(targets))
-            output = output.reshape(examples, targets, -1).swapaxes(1, 2)
+            read = np.array([[column, *self.schema.shared_features] for column in columns])
+            x = jnp.moveaxis(seq.values[..., read], 2, 1).reshape(examples * targets, -1, read.shape[1])
+            marks, future = jax.tree.map(lambda each: jnp.repeat(each, targets, axis=0), (seq[1:], future))
+            seq, ctx = Seq(x, *marks), ctx.repeated(targets)
+        if future is None:
+            seq, carry = model(seq, carry, ctx)
+            output = seq.values
         else:
-            output = super().forward(model, Batch(x, lengths), ctx).reshape(examples, -1, targets)
-        return output + last[..., columns] if self.spec.relative else output
+            seq, carry = model.features(seq, carry, ctx)
+            output = model.head(seq.values, future, ctx)
+        if self.spec.per_column:
+            output = jnp.moveaxis(output.reshape(examples, targets, -1), 1, 2)
+        output = output.reshape(examples, -1, self.spec.each() * targets)
+        if self.spec.relative:
+            output += jnp.tile(last[..., columns], self.spec.each())
+        return self._uncrossed(output), carry
+
+    def why_not_stream(self) -> str | None:
+        if self.spec.relative:
+            return "task.relative takes the newest value off every earlier one, so each forecast reads its window anew"
+        return "a forecast from known-future inputs needs the rows to come" if self.schema.future_features else None
 
     def baselines(self, batch: Batch) -> dict[str, Output]:
         if batch.history is None:
             return super().baselines(batch)
+        if self.schema.carried:
+            found = {"last_value": jnp.repeat(batch.history, self.schema.horizon or 1, axis=1)}
+            seasonal = {} if batch.season_ago is None else {"seasonal": batch.season_ago}
+            return {**found, **seasonal, **super().baselines(batch)}
         examples, window, _ = batch.history.shape
         ends = (jnp.full(examples, window) if batch.lengths is None else batch.lengths)[:, None]
         ahead = jnp.arange(self.schema.horizon or 1)

@@ -1,8 +1,9 @@
 """A task joins data to a model: its head, loss, metrics, baselines and the way back to the user's units."""
 
 from collections.abc import Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -11,7 +12,7 @@ from pydantic import model_validator
 from rnnjax._src.data.examples import Batch
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.nn.layer import Context, LayerSpec
-from rnnjax._src.nn.model import Ends, Model
+from rnnjax._src.nn.model import Ends, Model, ModelCarry
 from rnnjax._src.nn.pooling import Pooling
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Natural, Registry, Spec, invalid
@@ -50,12 +51,27 @@ class LabelSpec(TaskSpec):
         return Goal.model_validate({"kind": self.type, "per_step": self.per_step, "warmup": self.warmup})
 
     def ends(self, schema: Schema, outputs: int, layers: Sequence[LayerSpec]) -> Ends:
-        for layer in layers:
-            if self.per_step and layer.time_stride() != 1:
-                raise ConfigError(
-                    f"model.{layer.name}.stride: task.per_step needs an output at every step. Use stride 1."
-                )
+        if self.per_step:
+            require_every_step(layers, "task.per_step")
         return Ends(schema.width, outputs, None if self.per_step else self.pool)
+
+
+def require_every_step(layers: Sequence[LayerSpec], purpose: str) -> None:
+    for layer in layers:
+        if layer.time_stride() != 1:
+            raise ConfigError(f"model.{layer.name}.stride: {purpose} needs an output at every step. Use stride 1.")
+
+
+def everywhere(logits: np.ndarray, batch: Batch) -> Output:
+    """A baseline's logits for every target. Without the barrier, XLA would spend seconds folding them as constants."""
+    assert batch.y is not None
+    return jnp.broadcast_to(
+        jax.lax.optimization_barrier(jnp.asarray(logits, jnp.float32)), (*batch.y.shape[:2], len(logits))
+    )
+
+
+def mean(total: Any, weight: Any) -> float:
+    return float(total) / float(weight) if weight else 0.0
 
 
 TASKS = Registry(TaskSpec)
@@ -65,12 +81,22 @@ SpecT = TypeVar("SpecT", bound=TaskSpec)
 class Task(Generic[SpecT]):
     """Losses and metrics are sums, divided only at the end, so no split into batches or devices changes them."""
 
+    distribution: str | None = None  # "probabilities" or "quantiles", where it can give more than one value
+
     def __init__(self, spec: SpecT, schema: Schema, ends: Ends) -> None:
         self.spec, self.schema, self.ends = spec, schema, ends
-        self._warmup = spec.goal().warmup
+        self._warmup = 0 if schema.carried else spec.goal().warmup  # a stream masks the start of each series itself
 
-    def forward(self, model: Model, batch: Batch, ctx: Context) -> Output:
-        return model(Seq(batch.x, batch.lengths), None, ctx)[0].values
+    def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
+        seq, carry = model(Seq(batch.x, batch.lengths, batch.resets), carry, ctx)
+        return seq.values, carry
+
+    def predict(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Array, ModelCarry]:
+        """What `decode` reads. It may not look at the targets."""
+        return self.forward(model, batch, carry, ctx)
+
+    def why_not_stream(self) -> str | None:
+        return None
 
     def scored(self, batch: Batch) -> tuple[Array, Bool[Array, "batch steps targets"]]:
         """The targets, and which of them count."""
@@ -84,19 +110,24 @@ class Task(Generic[SpecT]):
 
     def sums(self, output: Output, batch: Batch) -> dict[str, Array]:
         total, weight = self.loss(output, batch)
-        return {"loss": total, "weight": weight, "count": self.scored(batch)[1].any((1, 2)).sum()}
+        mask = self.scored(batch)[1]
+        if self.schema.carried:  # each row of a stream is an example, however the stream is cut
+            mask = mask.reshape(-1, self.schema.horizon or 1, mask.shape[2])
+        return {"loss": total, "weight": weight, "count": mask.any((1, 2)).sum()}
 
     def metrics(self, sums: Mapping[str, np.ndarray]) -> Metrics:
-        return {"loss": float(sums["loss"] / max(float(sums["weight"]), 1)), "count": int(sums["count"])}
+        return {"loss": mean(sums["loss"], sums["weight"]), "count": int(sums["count"])}
+
+    def text_metrics(self, output: np.ndarray, references: list[list[str]]) -> Metrics:
+        """For examples with references: the scores of what `predict` gave."""
+        raise NotImplementedError
 
     def baselines(self, batch: Batch) -> dict[str, Output]:
         raise NotImplementedError
 
-    def decode(self, output: np.ndarray, probabilities: bool) -> np.ndarray:
-        """[examples, steps, columns] in original units or labels."""
+    def decode(self, output: np.ndarray, distribution: bool) -> np.ndarray:
+        """[examples, steps, columns] in original units or labels; with `distribution`, probabilities or quantiles."""
         raise NotImplementedError
 
-    def columns(self, probabilities: bool) -> list[str]:
-        if probabilities:
-            raise ConfigError("only a classification run has probabilities to give.")
+    def columns(self, distribution: bool) -> list[str]:
         return self.schema.targets

@@ -9,7 +9,9 @@ from rnnjax._src.data.labels import class_numbers, fit_classes
 from rnnjax._src.data.schema import Goal, Scaler, Schema
 from rnnjax._src.data.storage import allocate, fill_from_past
 from rnnjax._src.data.table.calendar import find_frequency, season_of
+from rnnjax._src.data.table.covariates import calendar_columns
 from rnnjax._src.data.table.reader import Table
+from rnnjax._src.data.table.scales import Scales, fit_series
 from rnnjax._src.data.table.series import Series
 from rnnjax._src.spec.errors import DataError
 from rnnjax._src.spec.notes import note
@@ -17,11 +19,12 @@ from rnnjax._src.spec.notes import note
 if TYPE_CHECKING:
     from rnnjax._src.data.table.spec import TableSpec
 
+GAP_CODE = -2
 MAX_GUESSED_LEVELS = 200  # a text column with more is a remark or an id, unless the config says it is a category
 
 
 def _input_columns(spec: "TableSpec", table: Table, time: str | None, goal: Goal) -> list[str]:
-    for key in ("targets", "inputs", "categories"):
+    for key in ("targets", "inputs", "categories", "future_inputs"):
         for name in getattr(spec, key) or ():
             table.column(name, f"data.{key}")
     hidden = [] if goal.kind == "forecast" else spec.targets
@@ -43,17 +46,18 @@ def _sort_columns(
 ) -> tuple[list[str], dict[str, list[str]]]:
     numeric, categories = [], {}
     for name in names:
-        if name in spec.targets or (name not in spec.categories and table.numeric_share(name, train) >= 0.5):
+        listed = name in (*spec.categories, spec.series)
+        if name in spec.targets or (not listed and table.numeric_share(name, train) >= 0.5):
             numeric.append(name)
             continue
         values, present = table.categories(name)
         levels = np.unique(values[present & train]).tolist()
-        if len(levels) > MAX_GUESSED_LEVELS and name not in spec.categories:
+        if len(levels) > MAX_GUESSED_LEVELS and not listed and name not in (*spec.static, *spec.future_inputs):
             note(f"{table.origin}: column {name!r} has {len(levels):,} different texts and is not an input. "
                  "To use it, list it in data.categories.")  # fmt: skip
         elif levels:
             categories[name] = levels
-            if name not in spec.categories:
+            if not listed:
                 note(f"{table.origin}: column {name!r} is read as {len(levels)} categories, such as {levels[0]!r}.")
     if not numeric and not categories:
         raise DataError(f"data.inputs: {table.origin} has no column left to use as an input.")
@@ -70,24 +74,45 @@ def _fit_scaler(table: Table, names: list[str], key: str, train: np.ndarray) -> 
     return Scaler(mean=[each.mean[0] for each in fitted], std=[each.std[0] for each in fitted])
 
 
-def fit_schema(spec: "TableSpec", series: Series, time: str | None, goal: Goal, train: np.ndarray) -> Schema:
-    table = series.table
-    inputs, categories = _sort_columns(spec, table, _input_columns(spec, table, time, goal), train)
-    fields: dict[str, Any] = {}
+def _places(names: list[str], inputs: list[str], categories: dict[str, list[str]]) -> list[int]:
+    """Of the columns' features in x."""
+    features = [*inputs, *(name for name, levels in categories.items() for _ in levels)]
+    return [at for at, name in enumerate(features) if name in names]
+
+
+def _unless_own(scaler: Scaler, names: list[str], own: list[str]) -> Scaler:
+    """Columns that are scaled series by series need no more."""
+    return Scaler(
+        mean=[0.0 if name in own else mean for name, mean in zip(names, scaler.mean, strict=True)],
+        std=[1.0 if name in own else std for name, std in zip(names, scaler.std, strict=True)],
+    )
+
+
+def fit_schema(
+    spec: "TableSpec", series: Series, time: str | None, goal: Goal, train: np.ndarray, cycles: list[str]
+) -> Schema:
+    table, ahead = series.table, [*spec.future_inputs, *calendar_columns(cycles, series.times[:1])]
+    names = list(dict.fromkeys([*_input_columns(spec, table, time, goal), *ahead, *spec.static]))
+    inputs, categories = _sort_columns(spec, table, names, train)
+    fields: dict[str, Any] = {"shared_features": _places([*ahead, *spec.static], inputs, categories)}
+    own: list[str] = []
+    if spec.scale_by == "series":
+        own = [name for name in dict.fromkeys([*spec.targets, *inputs]) if name not in (*ahead, *spec.static)]
+        fields.update(series_columns=own, series_scalers=fit_series(series, own, train))
     if goal.kind == "classification":
         if len(spec.targets) != 1:
             raise DataError(f"data.targets: classification takes one label column, but {spec.targets} are named.")
         labels, present = table.labels(spec.targets[0], "data.targets")
         fields["classes"], fields["class_counts"] = fit_classes(labels[present & train], table.origin)
     else:
-        fitted = _fit_scaler(table, spec.targets, "data.targets", train)
+        fitted = _unless_own(_fit_scaler(table, spec.targets, "data.targets", train), spec.targets, own)
         scaler = fitted if spec.scale else Scaler.identity(len(spec.targets))
         fields.update(target_scaler=scaler, target_moments=fitted)
     if goal.kind == "forecast":
-        fields["horizon"] = goal.horizon or 1
+        fields.update(horizon=goal.horizon or 1, future_features=_places(ahead, inputs, categories))
         if set(spec.targets) <= set(inputs):
             fields["target_inputs"] = [inputs.index(name) for name in spec.targets]
-    input_scaler = _fit_scaler(table, inputs, "data.inputs", train)
+    input_scaler = _unless_own(_fit_scaler(table, inputs, "data.inputs", train), inputs, own)
     frequency = find_frequency(series.longest_times())
     return Schema(
         inputs=inputs,
@@ -98,6 +123,8 @@ def fit_schema(spec: "TableSpec", series: Series, time: str | None, goal: Goal, 
         time_format=series.time_format,
         frequency=frequency,
         season=season_of(frequency),
+        calendar=cycles,
+        carried=spec.carry,
         **fields,
     )
 
@@ -107,8 +134,11 @@ def value_columns(schema: Schema, labelled: bool) -> list[str]:
     return list(dict.fromkeys([*schema.inputs, *(schema.targets if labelled else ())]))
 
 
-def encode(series: Series, schema: Schema, labelled: bool) -> dict[str, np.ndarray]:
-    table, rows = series.table, int(series.borders[-1])
+def encode(
+    series: Series, schema: Schema, labelled: bool, scales: Scales | None, fill: bool = True
+) -> dict[str, np.ndarray]:
+    """Without `fill`, a gap is NaN or GAP_CODE."""
+    table, rows, member = series.table, int(series.borders[-1]), series.members()
     first_rows = series.positions() == 0
     columns = value_columns(schema, labelled)
     arrays = {"values": allocate((rows, len(columns)), np.float32)}
@@ -117,13 +147,16 @@ def encode(series: Series, schema: Schema, labelled: bool) -> dict[str, np.ndarr
     def filled(name: str, values: np.ndarray, known: np.ndarray, unknown: float) -> np.ndarray:
         # A series that starts with a gap has no past of its own, and must not borrow the series before it.
         observed[name] = known
-        if known.all():
+        if known.all() or not fill:
             return values
         gaps[name] = int((~known).sum())
         return fill_from_past(np.where(known, values, unknown), known | first_rows, axis=0)
 
     for at, name in enumerate(columns):
-        if name in schema.inputs:
+        if scales is not None and name in schema.series_columns:
+            mean, std = (each[member, schema.series_columns.index(name)] for each in scales)
+            values = (table.numbers(name, "data.inputs") - mean) / std
+        elif name in schema.inputs:
             values = schema.input_scaler.pick([at]).scale(table.numbers(name, "data.inputs"))
         elif schema.target_scaler is not None:
             values = schema.target_scaler.pick([schema.targets.index(name)]).scale(table.numbers(name, "data.targets"))
@@ -139,9 +172,11 @@ def encode(series: Series, schema: Schema, labelled: bool) -> dict[str, np.ndarr
         codes = pd.Index(levels).get_indexer(labels)
         if len(unseen := np.unique(labels[present & (codes < 0)])):
             note(f"{table.origin}: column {name!r}: {unseen.tolist()[:10]} were not in training; they get no category.")
-        arrays["codes"][:, at] = filled(name, codes, present, -1)
+        arrays["codes"][:, at] = filled(name, np.where(present, codes, GAP_CODE), present, -1)
     if labelled:
         arrays["observed"] = np.stack([observed[name] for name in schema.targets], axis=1)
+        if scales is not None:  # the targets come first among the series' columns
+            arrays["spread"] = scales.std[member, : len(schema.targets)].astype(np.float32)
     if gaps:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
         note(f"{table.origin}: missing values: {counts}. Inputs are filled from the past; targets are not scored.")

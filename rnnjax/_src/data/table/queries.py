@@ -12,11 +12,14 @@ from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import Query
 from rnnjax._src.data.table.calendar import continue_times, find_frequency
-from rnnjax._src.data.table.encoding import encode
+from rnnjax._src.data.table.covariates import cut_to_the_past, with_calendar, with_columns
+from rnnjax._src.data.table.encoding import GAP_CODE, encode
 from rnnjax._src.data.table.reader import read_table
+from rnnjax._src.data.table.scales import scales_of
 from rnnjax._src.data.table.series import Series
+from rnnjax._src.data.table.streams import as_streams
 from rnnjax._src.data.table.windows import layout_of, read_series
-from rnnjax._src.spec.errors import DataError
+from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
 
 if TYPE_CHECKING:
@@ -24,36 +27,60 @@ if TYPE_CHECKING:
 
 
 def query(spec: "TableSpec", schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
-    if isinstance(source, str | os.PathLike | pd.DataFrame | pd.Series):
-        series = read_series(spec, schema, source)
-    else:
-        series = _windows_as_series(spec, schema, source)
-    origin, lengths, window = series.table.origin, series.lengths, spec.window
-    long_enough = lengths >= window
+    ready_made = not isinstance(source, str | os.PathLike | pd.DataFrame | pd.Series)
+    series = _windows_as_series(spec, schema, source) if ready_made else read_series(spec, schema, source)
+    past, window = series.lengths, 1 if spec.carry else spec.window
+    if spec.future_inputs:
+        measured = [name for name in spec.targets if name in series.table.frame]
+        past = cut_to_the_past(series, measured, schema.horizon or 0)
+    origin, long_enough = series.table.origin, past >= window
     if not long_enough.any():
         raise DataError(
-            f"{origin}: the model reads {window:,} rows of a series, but there are {lengths.max():,}. Give more."
+            f"{origin}: the model reads {window:,} rows of a series, but there are {past.max():,}. Give more."
         )
     if series.ids is not None and not long_enough.all():
         short = series.ids[~long_enough].tolist()
         note(f"{origin}: {len(short):,} series have fewer than {window:,} rows and get no prediction: {short[:10]}.")
+    scales = scales_of(series, schema, series.positions() < past[series.members()])
+    if schema.future_features:
+        series = _with_rows_ahead(spec, schema, series, past)
     position = series.positions()
-    ends = series.borders[1:][long_enough] if schema.horizon else np.flatnonzero(position >= window - 1) + 1
-    examples = Examples(layout_of(spec, schema, goal, labelled=False), encode(series, schema, False), ends - window)
+    ends = (series.borders[:-1] + past)[long_enough] if schema.horizon else np.flatnonzero(position >= window - 1) + 1
+    layout, arrays = layout_of(spec, schema, goal, labelled=False), encode(series, schema, False, scales)
+    examples = Examples(layout, arrays, ends - window)
+    if spec.carry:
+        examples, place = as_streams(layout, arrays, series, np.isin(np.arange(len(position)), ends - 1), True)
+
+    def wanted(predicted: np.ndarray) -> np.ndarray:
+        if spec.carry:
+            predicted = predicted.reshape(-1, schema.horizon or 1, len(names))[place[ends - 1]]
+        if scales is not None:
+            targets = np.arange(len(names)) % len(schema.targets)
+            predicted = (
+                predicted * scales.std[long_enough][:, None, targets] + scales.mean[long_enough][:, None, targets]
+            )
+        return predicted
 
     def as_array(predicted: np.ndarray) -> np.ndarray:
+        predicted = wanted(predicted)
+        if spec.carry and goal.per_step and ready_made:
+            predicted = predicted.reshape(len(past), -1, len(names))
         predicted = predicted if schema.horizon or goal.per_step else predicted[:, 0]
         return predicted[..., 0] if schema.classes and names == schema.targets else predicted
 
     def as_frame(predicted: np.ndarray) -> pd.DataFrame:
+        predicted = wanted(predicted)
         if schema.horizon:
-            times = _future_times(series, schema, long_enough)
+            if schema.future_features:
+                times = series.times[(ends[:, None] + np.arange(schema.horizon)).ravel()]
+            else:
+                times = _future_times(series, schema, long_enough)
             member = np.repeat(np.flatnonzero(long_enough), schema.horizon)
             values = predicted.reshape(-1, len(names))
         else:
             # Each row takes the window that ends on it; per step, a series' first window also covers the rows before.
             steps = predicted.shape[1]
-            example, step = np.nonzero((np.arange(steps) == steps - 1) | (position[examples.starts] == 0)[:, None])
+            example, step = np.nonzero((np.arange(steps) == steps - 1) | (position[ends - window] == 0)[:, None])
             rows = ends[example] - steps + step
             times, member = series.times[rows], np.searchsorted(series.borders, rows, side="right") - 1
             values = predicted[example, step]
@@ -76,16 +103,55 @@ def _future_times(series: Series, schema: Schema, wanted: np.ndarray) -> pd.Inde
     return futures[0].append(futures[1:])
 
 
+def _with_rows_ahead(spec: "TableSpec", schema: Schema, series: Series, past: np.ndarray) -> Series:
+    """Each series' past and `horizon` more rows, in which only what is known ahead is new."""
+    horizon = schema.horizon or 0
+    shaped = dataclasses.replace(series, borders=np.r_[0, np.cumsum(past + horizon)])
+    member, position = shaped.members(), shaped.positions()
+    rows, last = series.borders[member] + position, series.borders[member] + np.maximum(past[member] - 1, 0)
+    if spec.future_inputs:
+        times = series.times[rows]
+    else:
+        ahead, times = position >= past[member], series.times.append(_future_times(series, schema, past > 0))
+        times = times[np.where(ahead, len(series.times) + np.cumsum(ahead) - 1, rows)]
+    frame = series.table.frame
+    known = {name: series.table.column(name, "data.future_inputs").array.take(rows) for name in spec.future_inputs}
+    table = dataclasses.replace(series.table, frame=frame.take(np.minimum(rows, last)))
+    return with_calendar(with_columns(dataclasses.replace(shaped, table=table, times=times), known), schema.calendar)
+
+
+def is_table(schema: Schema, chunk: Any) -> bool:
+    """Whether a chunk of a stream is a DataFrame. An array will do only where all inputs are plain numbers."""
+    if schema.series_columns:
+        raise ConfigError("this run cannot stream: it scales each series by its own rows. Use run.predict.")
+    if not isinstance(chunk, pd.DataFrame) and (schema.categories or schema.calendar):
+        raise DataError("stream: this run reads categories or dates. Pass a DataFrame.")
+    return isinstance(chunk, pd.DataFrame)
+
+
+def steps(spec: "TableSpec", schema: Schema, chunk: pd.DataFrame) -> np.ndarray:
+    series = read_series(spec, schema, chunk)
+    if np.ptp(series.lengths):
+        raise DataError(f"stream: every series needs as many rows in a chunk, but they have {series.lengths.tolist()}.")
+    arrays = encode(series, schema, False, None, fill=False)
+    features = [arrays["values"]]
+    for at, levels in enumerate(schema.categories.values()):
+        codes = arrays["codes"][:, at, None]
+        features.append(np.where(codes == GAP_CODE, np.nan, codes == np.arange(len(levels))))
+    return np.concatenate(features, axis=1, dtype=np.float32).reshape(len(series.lengths), -1, schema.width)
+
+
 def _windows_as_series(spec: "TableSpec", schema: Schema, source: Any) -> Series:
     """Ready-made windows, in original units, as so many short series."""
     _, x, _, lengths = read_arrays(source)
-    if schema.categories or lengths is not None:
-        raise DataError("this run reads tables with categories or without lengths. Pass a DataFrame or a file.")
-    if x.shape[1:] != (spec.window, len(schema.inputs)) or x.dtype.kind not in "fiub":
+    if schema.categories or schema.calendar or schema.future_features or schema.series_columns or lengths is not None:
+        raise DataError("this run reads more of a table than a plain array holds. Pass a DataFrame or a file.")
+    window = x.shape[1] if spec.carry and x.ndim > 1 else spec.window
+    if x.shape[1:] != (window, len(schema.inputs)) or x.dtype.kind not in "fiub":
         raise DataError(
             f"x must be numbers of shape [N, {spec.window}, {len(schema.inputs)}], with the columns {schema.inputs}, "
             f"but is {x.dtype} {list(x.shape)}."
         )
     table = read_table(pd.DataFrame(x.reshape(-1, x.shape[2]), columns=schema.inputs), [], spec.missing)
-    borders = np.arange(len(x) + 1) * spec.window
+    borders = np.arange(len(x) + 1) * window
     return Series(dataclasses.replace(table, origin="x"), borders, pd.RangeIndex(borders[-1]), None, None)

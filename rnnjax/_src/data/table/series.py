@@ -28,6 +28,10 @@ class Series:
     def spans(self) -> Iterator[slice]:
         return itertools.starmap(slice, itertools.pairwise(self.borders.tolist()))
 
+    def members(self) -> np.ndarray:
+        """The number of each row's series."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
     def positions(self) -> np.ndarray:
         """Each row's number within its series."""
         return np.arange(self.borders[-1]) - np.repeat(self.borders[:-1], self.lengths)

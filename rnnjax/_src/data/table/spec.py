@@ -3,14 +3,16 @@
 The work is in the modules beside this one, imported on use so that other data types do not wait for pandas.
 """
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import SOURCES, Dataset, FileSpec, Query
 from rnnjax._src.spec.base import Count, invalid
+from rnnjax._src.spec.errors import suggest
 
 
 def _listed(given: Any) -> Any:
@@ -22,6 +24,14 @@ def _distinct(names: list[str]) -> list[str]:
         if names.count(name) > 1:
             raise invalid(f"{name!r} is named twice. Remove one.")
     return names
+
+
+def _check_calendar(given: Any) -> Any:
+    known = ("hour", "weekday", "day", "month")
+    for name in () if type(given) is bool else _listed(given):
+        if name not in known:
+            raise invalid(f"expected true, false or a list of features, but got {name!r}. {suggest(name, known)}")
+    return given if type(given) is bool else _listed(given)
 
 
 Column = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
@@ -39,8 +49,24 @@ class TableSpec(FileSpec):
     missing: Annotated[list[str | int | float], BeforeValidator(_listed)] = []  # noqa: RUF012
     window: Count = 32
     stride: Count = 1
+    future_inputs: Columns = []  # noqa: RUF012
+    static: Columns = []  # noqa: RUF012
+    calendar: Annotated[Any, PlainValidator(_check_calendar)] = False
+    scale_by: Literal["all", "series"] = "all"
+    carry: bool = False
 
-    default_task: ClassVar[str] = "forecast"
+    tasks: ClassVar[tuple[str, ...]] = ("forecast", "regression", "classification")
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "TableSpec":
+        for key in ("future_inputs", "static"):
+            for name in set(getattr(self, key)) & set(self.targets):
+                raise invalid(f"{name!r} is a target, so the model would read its answer. Remove it from {key}.", key)
+        if self.carry and self.stride != 1:
+            raise invalid("with carry, each window starts where the last one ended. Remove stride.", "stride")
+        if self.scale_by == "series" and not self.scale:
+            raise invalid("scale_by: series needs scale: true.", "scale_by")
+        return self
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:
         from rnnjax._src.data.table import windows
@@ -50,9 +76,14 @@ class TableSpec(FileSpec):
     def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
         from rnnjax._src.data.table import windows
 
-        return windows.all_windows(self, schema, goal, windows.read_series(self, schema, source))
+        return windows.held_out(self, schema, goal, windows.read_series(self, schema, source))
 
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
         from rnnjax._src.data.table import queries
 
         return queries.query(self, schema, goal, source, names)
+
+    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+        from rnnjax._src.data.table import queries
+
+        return queries.steps(self, schema, chunk) if queries.is_table(schema, chunk) else super().steps(schema, chunk)

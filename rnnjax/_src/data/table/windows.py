@@ -7,15 +7,19 @@ import numpy as np
 import pandas as pd
 
 from rnnjax._src.data import splits
-from rnnjax._src.data.examples import Examples, WindowLayout
+from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import Dataset, require_examples
 from rnnjax._src.data.storage import fingerprint
 from rnnjax._src.data.table.calendar import find_time_column
+from rnnjax._src.data.table.covariates import choose_cycles, with_calendar, with_static
 from rnnjax._src.data.table.encoding import encode, fit_schema, value_columns
+from rnnjax._src.data.table.layout import WindowLayout
 from rnnjax._src.data.table.reader import read_table
+from rnnjax._src.data.table.scales import scales_of
 from rnnjax._src.data.table.series import Series, order_rows
-from rnnjax._src.spec.errors import DataError
+from rnnjax._src.data.table.streams import as_streams, origins
+from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
 
 if TYPE_CHECKING:
@@ -25,24 +29,40 @@ if TYPE_CHECKING:
 def read_series(spec: "TableSpec", schema: Schema, source: Any) -> Series:
     """New data, read as the training data was."""
     table = read_table(source, [*schema.categories, *filter(None, [spec.series])], spec.missing)
-    return order_rows(table, schema.time, spec.series, schema.time_format)
+    series = order_rows(table, schema.time, spec.series, schema.time_format)
+    return with_calendar(with_static(series, spec.static), schema.calendar)
 
 
 def layout_of(spec: "TableSpec", schema: Schema, goal: Goal, labelled: bool) -> WindowLayout:
     columns = value_columns(schema, labelled)
     return WindowLayout(
         window=spec.window,
-        horizon=schema.horizon or 0 if labelled else 0,
+        horizon=schema.horizon or 0 if labelled or schema.future_features else 0,
         per_step=goal.per_step,
         inputs=len(schema.inputs),
         levels=tuple(map(len, schema.categories.values())),
         targets=tuple(map(columns.index, schema.targets)) if labelled else (),
+        future=tuple(schema.future_features),
+        carried=spec.carry,
+        season=goal.season or schema.season or 1 if spec.carry and schema.horizon else 1,
     )
 
 
-def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
+def _require_suitable(spec: "TableSpec", goal: Goal) -> None:
     if goal.tokens:
         raise DataError("model: an embedding needs token ids, and a table gives numbers. Remove the embedding.")
+    if goal.kind == "forecast":
+        return
+    if spec.future_inputs:
+        raise ConfigError("data.future_inputs: only a forecast looks ahead. List these columns in data.inputs.")
+    if spec.scale_by == "series":
+        raise ConfigError("data.scale_by: a new series is scaled by its targets' past, which only a forecast has.")
+    if spec.carry and not goal.per_step:
+        raise ConfigError("data.carry: a stream has a target on every row. Set task.per_step: true.")
+
+
+def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
+    _require_suitable(spec, goal)
     sources = spec.sources(given)
     table = read_table(sources["train"], [*spec.categories, *filter(None, [spec.series])], spec.missing)
     time = spec.time
@@ -54,16 +74,13 @@ def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
     assigned = _assign(spec, main, goal, shares)
     if not (assigned == 0).any():
         raise DataError(f"data.split: none of the {len(assigned):,} rows is left for training. Raise its share.")
-    schema = fit_schema(spec, main, time, goal, assigned == 0)
+    cycles = choose_cycles(spec.calendar, main, assigned == 0)
+    main = with_calendar(with_static(main, spec.static), cycles)
+    schema = fit_schema(spec, main, time, goal, assigned == 0, cycles)
     parts = {split: main if split == "train" else read_series(spec, schema, each) for split, each in sources.items()}
-    examples = {split: all_windows(spec, schema, goal, part) for split, part in parts.items()}
-    whole = examples["train"]
-    # A window belongs where its targets lie. Its inputs may reach back over the border: they are past by then.
+    examples = {split: held_out(spec, schema, goal, part) for split, part in parts.items() if split != "train"}
+    examples |= _divided(spec, schema, goal, main, {split: assigned == splits.SPLITS.index(split) for split in shares})
     first, stop = _scored_rows(spec, schema, goal)
-    for split in shares:
-        inside = assigned == splits.SPLITS.index(split)
-        chosen = inside[whole.starts + first] & inside[whole.starts + stop - 1]
-        examples[split] = Examples(whole.layout, whole.arrays, whole.starts[chosen])
     require_examples(
         examples,
         f"One example spans {stop} rows, the last {stop - first} of them in its split, and the longest series has "
@@ -101,22 +118,43 @@ def _assign(spec: "TableSpec", series: Series, goal: Goal, shares: splits.Shares
 
 
 def _one_target_a_series(spec: "TableSpec", series: Series) -> bool:
-    member = np.repeat(np.arange(len(series.lengths)), series.lengths)
+    member = series.members()
     columns = (series.table.column(name, "data.targets").replace("", None) for name in spec.targets)
     return len(series.lengths) > 1 and all(column.groupby(member).nunique().max() <= 1 for column in columns)
 
 
 def _scored_rows(spec: "TableSpec", schema: Schema, goal: Goal) -> tuple[int, int]:
     """The rows of an example whose targets count, from its start."""
+    if spec.carry:
+        return (1, 1 + schema.horizon) if schema.horizon else (goal.warmup, goal.warmup + 1)
     if schema.horizon:
         return spec.window, spec.window + schema.horizon
     goal.check_warmup(spec.window)
     return goal.warmup if goal.per_step else spec.window - 1, spec.window
 
 
-def all_windows(spec: "TableSpec", schema: Schema, goal: Goal, series: Series) -> Examples:
-    """Every window that lies within one series and has a target."""
-    arrays, (first, stop) = encode(series, schema, labelled=True), _scored_rows(spec, schema, goal)
+def held_out(spec: "TableSpec", schema: Schema, goal: Goal, series: Series) -> Examples:
+    return _divided(spec, schema, goal, series, {"test": np.ones(series.borders[-1], bool)})["test"]
+
+
+def _divided(
+    spec: "TableSpec", schema: Schema, goal: Goal, series: Series, rows: dict[str, np.ndarray]
+) -> dict[str, Examples]:
+    """An example belongs where its targets lie. Its inputs may reach back over the border: they are past by then."""
+    scales = scales_of(series, schema, series.positions() < spec.window)
+    arrays, (first, stop) = encode(series, schema, True, scales), _scored_rows(spec, schema, goal)
+    layout, starts = layout_of(spec, schema, goal, labelled=True), _all_starts(spec, series, arrays, first, stop)
+    if not spec.carry:
+        chosen = {split: inside[starts + first] & inside[starts + stop - 1] for split, inside in rows.items()}
+        return {split: Examples(layout, arrays, starts[each]) for split, each in chosen.items()}
+    # Where a series is scaled by its own first window, that window must not be scored.
+    lead = series.positions() >= (0 if scales is None else spec.window)
+    scored = {split: origins(series, inside & lead, layout.horizon, goal.warmup) for split, inside in rows.items()}
+    return {split: as_streams(layout, arrays, series, each, split != "train")[0] for split, each in scored.items()}
+
+
+def _all_starts(spec: "TableSpec", series: Series, arrays: dict[str, np.ndarray], first: int, stop: int) -> np.ndarray:
+    """Of every window that lies within one series and has a target."""
     origin, lengths = series.table.origin, series.lengths
     if lengths.max() < stop:
         raise DataError(
@@ -128,5 +166,4 @@ def all_windows(spec: "TableSpec", schema: Schema, goal: Goal, series: Series) -
     position = series.positions()
     starts = np.flatnonzero((position + stop <= np.repeat(lengths, lengths)) & (position % spec.stride == 0))
     seen = np.r_[0, np.cumsum(arrays["observed"].any(1))]
-    starts = starts[seen[starts + stop] > seen[starts + first]]
-    return Examples(layout_of(spec, schema, goal, labelled=True), arrays, starts)
+    return starts[seen[starts + stop] > seen[starts + first]]

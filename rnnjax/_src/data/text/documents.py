@@ -1,0 +1,145 @@
+"""`documents`: a text and its label or number on each line or row."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from rnnjax._src.data import splits
+from rnnjax._src.data.examples import Examples
+from rnnjax._src.data.labels import class_numbers, fit_classes
+from rnnjax._src.data.prepared import Prepared, Writer, prepared
+from rnnjax._src.data.schema import Goal, Scaler, Schema, TextColumns
+from rnnjax._src.data.source import SOURCES, Dataset, Query, require_examples
+from rnnjax._src.data.text import ragged
+from rnnjax._src.data.text.layouts import DocumentLayout, as_digits, border_mark, storage_type
+from rnnjax._src.data.text.records import DOCUMENTS, Block, Records, is_number
+from rnnjax._src.data.text.spec import TextSpec, text_schema, tokenizer_of
+from rnnjax._src.spec.base import Count
+from rnnjax._src.spec.errors import ConfigError, DataError
+from rnnjax._src.spec.notes import note
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def _with_labels(records: Records) -> Iterator[Block]:
+    missing = 0
+    for texts, labels in records.blocks():
+        missing += labels.count("")
+        yield list(itertools.compress(texts, labels)), list(filter(None, labels))
+    if missing:
+        note(f"{records.origin}: {missing:,} rows have no label and are left out.")
+
+
+def _typed(labels: list[str], origin: str, numeric: bool) -> np.ndarray:
+    """Numbers for a regression. Classes are integers where all are written as such."""
+    if numeric:
+        for label in itertools.filterfalse(is_number, labels):
+            raise DataError(
+                f"{origin}: the label {label!r:.60} is not a number. For classes, set task.type: classification."
+            )
+        return np.array(list(map(float, labels)))
+    whole = all(
+        len(each) < 19 and each.removeprefix("-").isdecimal() and str(int(each)) == each for each in set(labels)
+    )
+    return np.array(list(map(int, labels)), np.int64) if whole else np.array(labels, object)
+
+
+@SOURCES.add("documents")
+class DocumentsSpec(TextSpec):
+    text: ragged.ColumnKey = None
+    label: ragged.ColumnKey = None
+    delimiter: ragged.Delimiter = None
+    max_length: Count = 512
+    min_count: Count = 2  # so that training meets the id of unknown words
+
+    tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
+
+    def _write(self, writer: Writer, blocks: Iterable[Block], assigned: Any, schema: Schema, origin: str) -> None:
+        tokenizer, cut = tokenizer_of(schema.vocabulary), 0
+        dtype = storage_type(tokenizer.size)
+        for texts, labels, split in ragged.dealt(blocks, assigned):
+            if not any(labels):
+                targets = np.zeros(len(texts))
+            elif schema.target_scaler is not None:
+                targets = schema.target_scaler.scale(_typed(labels, origin, numeric=True))
+            else:
+                targets = class_numbers(np.array(labels, object), schema.classes or [], origin)
+            whole, used = tokenizer.encode(texts), split != splits.UNUSED
+            tokens, cut = whole.select(used, self.max_length), cut + int((whole.lengths[used] > self.max_length).sum())
+            borders = ragged.each_of(np.full((used.sum(), 1), border_mark(dtype)))
+            steps = np.stack([tokens.lengths, np.ones_like(tokens.lengths)], axis=1)
+            ragged.write_examples(
+                writer, [ragged.each_of(as_digits(targets[used])), tokens, borders], steps, split[used], dtype
+            )
+        if cut:
+            note(
+                f"{origin}: {cut:,} texts are cut to their first {self.max_length:,} tokens. data.max_length sets that."
+            )
+
+    def _build(self, writer: Writer, sources: Mapping[str, Any], goal: Goal) -> dict[str, Any]:
+        main = Records(
+            sources["train"], DOCUMENTS, TextColumns(delimiter=self.delimiter, first=self.text, second=self.label)
+        )
+        origin, numeric = main.origin, goal.kind == "regression"
+        labels = _typed([label for _, block in _with_labels(main) for label in block], origin, numeric)
+        shares = self.shares(sources, len(labels), ragged.MOST_HELD_OUT)
+        assigned = splits.by_label(self.split_by, shares, labels, not numeric, "documents", self.seed)
+        fields: dict[str, Any] = {}
+        if numeric:
+            moments = Scaler.fit([labels[assigned == 0, None]], 1)
+            fields.update(target_moments=moments, target_scaler=moments if self.scale else Scaler.identity(1))
+        else:
+            fields["classes"], fields["class_counts"] = fit_classes(labels[assigned == 0], origin)
+        tokenizer = self.fit(self.tokenizer, ragged.for_training(_with_labels(main), assigned, 0), goal.vocab)
+        columns = main.columns
+        name = columns.second if isinstance(columns.second, str) else "label"
+        schema = text_schema(tokenizer, name, text_columns=columns, **fields)
+        for split, source in sources.items():
+            records = main if split == "train" else Records(source, DOCUMENTS, columns)
+            self._write(writer, _with_labels(records), assigned if split == "train" else split, schema, records.origin)
+        return {"schema": schema.model_dump(), "splits": list({**shares, **sources})}
+
+    def _examples(
+        self, stored: Prepared, schema: Schema, names: list[str], labelled: bool = True
+    ) -> dict[str, Examples]:
+        buckets = ragged.buckets_of(stored, "train" in names)
+        return ragged.examples_by_split(
+            stored, DocumentLayout(tokenizer_of(schema.vocabulary).end, labelled, buckets), names
+        )
+
+    def prepare(self, goal: Goal, given: Any) -> Dataset:
+        if goal.per_step:
+            raise ConfigError(
+                "task.per_step: a document has one label. For a label on each token, use data.type: arrays."
+            )
+        sources = self.sources(given)
+        stored = self.cached(lambda writer: self._build(writer, sources, goal), sources, goal)
+        schema = Schema.model_validate(stored.facts["schema"])
+        examples = self._examples(stored, schema, stored.facts["splits"])
+        require_examples(examples, "Raise its share, or set it to 0.")
+        return Dataset(schema, examples, stored.fingerprint)
+
+    def _new(self, schema: Schema, source: Any, labelled: bool) -> Examples:
+        assert schema.text_columns is not None
+        records = Records(source, DOCUMENTS, schema.text_columns, labelled)
+
+        def build(writer: Writer) -> dict[str, Any]:
+            self._write(writer, _with_labels(records) if labelled else records.blocks(), "test", schema, records.origin)
+            return {}
+
+        return self._examples(prepared(build), schema, ["test"], labelled)["test"]
+
+    def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
+        return self._new(schema, source, labelled=True)
+
+    def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
+        def as_frame(predicted: np.ndarray) -> "pd.DataFrame":
+            import pandas as pd
+
+            return pd.DataFrame(predicted[:, 0], columns=names)
+
+        shown = 0 if names == schema.targets else slice(None)
+        return Query(self._new(schema, source, labelled=False), lambda predicted: predicted[:, 0, shown], as_frame)

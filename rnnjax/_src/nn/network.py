@@ -1,0 +1,87 @@
+"""A model as pure functions of flat parameters, which is all that the engine and checkpoints see."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from rnnjax._src.nn.layer import LayerSpec
+from rnnjax._src.nn.model import Ends, Model
+from rnnjax._src.nn.recurrent import Recurrent
+from rnnjax._src.nn.user_module import BoundModuleSpec, UserModule
+from rnnjax._src.spec.errors import ConfigError
+
+Params = dict[str, Array]  # flat: "encoder/layer0/w"
+_UNNAMED = ("by_name", "by_user")  # attributes that only hold other modules
+
+
+def _entries(state: Any, *prefix: str) -> list[tuple[str, Any, Any]]:
+    """The name, the variable and the array of each leaf, in the order of `jax.tree.leaves`."""
+    return [
+        ("/".join(str(part) for part in (*prefix, *path, *[at][: at > 0]) if part not in _UNNAMED), variable, leaf)
+        for path, variable in nnx.to_flat_state(state)
+        for at, leaf in enumerate(jax.tree.leaves(variable))
+    ]
+
+
+class Network:
+    """Every array but the random streams is stored. Only `nnx.Param` is trained."""
+
+    def __init__(self, specs: Sequence[LayerSpec], ends: Ends) -> None:
+        self.specs, self._ends = tuple(specs), ends
+        self.rates = {
+            f"{spec.name}.{key}": rate
+            for spec in (*specs, *ends.head_layers)
+            for key, rate in spec.rates().items()
+            if rate
+        }
+        self._outline = nnx.eval_shape(lambda: Model(specs, ends, nnx.Rngs(0)))
+        self._graph, state = nnx.split(self._outline)
+        self._entries, self._structure = _entries(state), jax.tree.structure(state)
+        stored = [entry for entry in self._entries if not isinstance(entry[1], nnx.RngState)]
+        self.shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, _, leaf in stored}
+        self.trained = [name for name, variable, _ in stored if isinstance(variable, nnx.Param)]
+        self.statistics = [name for name, variable, _ in stored if isinstance(variable, nnx.BatchStat)]
+
+    def given(self) -> Params:
+        """The present weights of a user's module, from which training starts."""
+        modules = [spec for spec in self.specs if isinstance(spec, BoundModuleSpec)]
+        found = (entry for spec in modules for entry in _entries(nnx.state(spec.module), spec.name))
+        return {name: leaf for name, _, leaf in found if name in self.shapes}
+
+    def init(self, key: Array) -> Params:
+        return self.read(Model(self.specs, self._ends, nnx.Rngs(key)), list(self.shapes))
+
+    def read(self, model: Model, names: Sequence[str]) -> Params:
+        leaves = {name: leaf for name, _, leaf in _entries(nnx.state(model))} if names else {}
+        return {name: leaves[name] for name in names}
+
+    def bind(self, params: Params, key: Array | None = None) -> Model:
+        """With a key it is in training mode, and that key seeds the random streams of a user's own parts."""
+
+        def leaf(at: int, name: str, variable: Any, like: Any) -> Array:
+            if isinstance(variable, nnx.RngKey):
+                return jax.random.split(jax.random.fold_in(jax.random.key(0) if key is None else key, at), like.shape)
+            return params[name] if name in self.shapes else jnp.zeros(like.shape, like.dtype)
+
+        leaves = [leaf(at, *entry) for at, entry in enumerate(self._entries)]
+        model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves), copy=True)
+        model.eval() if key is None else model.train()
+        return model
+
+    def require_causal(self, purpose: str, carried: bool = True) -> None:
+        """`carried` also asks that the state can go from one call to the next."""
+        for name, layer in self._outline.by_name.items():
+            if any(isinstance(part, Recurrent) and part.directions == 2 for _, part in nnx.iter_graph(layer)):
+                raise ConfigError(
+                    f"model.{name}: a bidirectional layer reads the steps to come, which {purpose} does not have. "
+                    "Train with bidirectional: false."
+                )
+            if carried and isinstance(layer, UserModule) and not {"carry", "resets"} <= set(layer.takes):
+                raise ConfigError(
+                    f"model: {purpose} carries the state from call to call. Let the module's __call__ take `carry` "
+                    "and `resets` and return (y, carry), as rnnjax.RNN does, or train with data.carry: false."
+                )

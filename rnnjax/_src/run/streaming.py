@@ -1,0 +1,101 @@
+"""Inference on sequences that arrive a piece at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from rnnjax._src.data.examples import Batch
+from rnnjax._src.data.storage import fill_from_past
+from rnnjax._src.engine.step import carry_outline, restarted
+from rnnjax._src.nn.layer import Context
+from rnnjax._src.nn.model import ModelCarry
+from rnnjax._src.nn.network import Params
+from rnnjax._src.run.assembly import Parts
+from rnnjax._src.spec.errors import ConfigError, DataError
+
+
+class Stream:
+    """Call it with the next steps, [batch, steps, features]. It gives what `predict` would on all steps so far.
+
+    That is a prediction for each new step, or for a task that pools, the one prediction as of now. The first call
+    sets the batch size.
+    """
+
+    def __init__(
+        self, parts: Parts, params: Params, read: Callable[[Any], np.ndarray], distribution: bool, ctx: Context
+    ) -> None:
+        parts.network.require_causal("a stream")
+        if reason := parts.task.why_not_stream():
+            raise ConfigError(f"this run cannot stream: {reason}. Use run.predict.")
+        self._parts, self._params, self._read, self._distribution, self._ctx = parts, params, read, distribution, ctx
+        self._stride = math.prod(spec.time_stride() for spec in parts.network.specs)
+        self._advance = jax.jit(self._forward)
+        self.reset()
+
+    def reset(self, rows: Any = None) -> None:
+        """Starts new sequences in the given rows, by number or by mask; or in all, at any batch size."""
+        if rows is None:
+            self._carry: ModelCarry | None = None
+        elif self._carry is not None:
+            try:
+                self._fresh[rows], self._waiting[rows], self._known[rows] = True, 0, 0
+            except IndexError:
+                raise DataError(f"stream: {rows!r:.60} are not among its {len(self._fresh)} rows.") from None
+
+    def _forward(self, params: Params, batch: Batch, carry: ModelCarry, fresh: Array) -> tuple[Array, ModelCarry]:
+        return self._parts.task.forward(self._parts.network.bind(params), restarted(batch, fresh), carry, self._ctx)
+
+    def _begin(self, x: np.ndarray) -> None:
+        self._fresh, self._known = np.ones(len(x), bool), np.zeros_like(x[:, :1])
+        # Steps that do not yet fill a stride, and how many each row has.
+        self._held, self._waiting = np.zeros((len(x), self._stride, *x.shape[2:]), x.dtype), np.zeros(len(x), np.int32)
+        shapes = carry_outline(self._parts.network, self._parts.task, Batch(self._held, None), self._ctx)  # type: ignore[arg-type]
+        self._carry = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+
+    def _run(self, x: np.ndarray, lengths: np.ndarray) -> tuple[Array, ModelCarry]:
+        batch = Batch(x, lengths if self._stride > 1 else None)  # type: ignore[arg-type]
+        return self._advance(self._params, batch, self._carry, self._fresh.copy())
+
+    def __call__(self, chunk: Any) -> np.ndarray:
+        x, stride = self._read(chunk), self._stride
+        if self._carry is None:
+            self._begin(x)
+        if len(x) != len(self._fresh):
+            raise DataError(
+                f"stream: it holds {len(self._fresh)} sequences, but got {len(x)}. Call reset() to start anew."
+            )
+        x = np.concatenate([self._known, x], axis=1)
+        x = fill_from_past(x, np.isfinite(x), axis=1)[:, 1:]
+        self._known, rows, steps = x[:, -1:].copy(), np.arange(len(x))[:, None], x.shape[1]
+        joined = np.concatenate([self._held, np.zeros_like(x), np.zeros_like(self._held)], axis=1)
+        joined[rows, self._waiting[:, None] + np.arange(steps)] = x
+        strides, self._waiting = np.divmod(self._waiting + steps, stride)
+        self._held = joined[rows, (strides * stride)[:, None] + np.arange(stride)]
+        outputs, at = [], 0
+        while (left := int(strides.max()) - at) > 0:  # in powers of two, so that few shapes are ever compiled
+            size = 1 << (left.bit_length() - 1)
+            lengths = np.clip(strides - at, 0, size).astype(np.int32) * stride
+            output, self._carry = self._run(joined[:, at * stride : (at + size) * stride], lengths)
+            self._fresh &= lengths == 0
+            outputs.append(output)
+            at += size
+        if self._waiting.any():  # read as the end of the sequence for now, and again once their stride is full
+            outputs.append(self._run(self._held, self._waiting)[0])
+        return self._shaped(
+            np.concatenate(outputs, axis=1) if self._parts.task.ends.pooling is None else np.asarray(outputs[-1])
+        )
+
+    def _shaped(self, output: np.ndarray) -> np.ndarray:
+        task, schema = self._parts.task, self._parts.task.schema
+        predicted = task.decode(output, self._distribution)
+        lead = (len(predicted), -1) if task.ends.pooling is None else (len(predicted),)
+        each = [*filter(None, [schema.horizon]), predicted.shape[-1]]
+        if not self._distribution and schema.target_shape is not None:
+            each = schema.target_shape
+        elif not self._distribution and (schema.target_scaler is None or schema.vocabulary):
+            each = []
+        return predicted.reshape(*lead, *each)

@@ -1,0 +1,114 @@
+"""From one text to another. The config's model is the encoder, and the task's head is the decoder."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from rnnjax._src.data.examples import Batch
+from rnnjax._src.data.schema import Goal, Schema
+from rnnjax._src.nn.decoder import Decoder, Memory, Scoring
+from rnnjax._src.nn.layer import LAYERS, Context, LayerSpec, named
+from rnnjax._src.nn.model import Ends, Model, ModelCarry
+from rnnjax._src.nn.recurrent_specs import StackSpec
+from rnnjax._src.nn.stepwise import EmbeddingSpec
+from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.spec.base import Count
+from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.tasks.beam import beam_search
+from rnnjax._src.tasks.task import TASKS, Metrics, Output, Task, require_every_step
+from rnnjax._src.tasks.tokens import TokenSpec, TokenTask
+
+_Layers = Annotated[
+    list[Annotated[SerializeAsAny[LayerSpec], LAYERS.validator]],
+    Field(min_length=1),
+    BeforeValidator(lambda given: named([given] if isinstance(given, dict) else given, "decoder_")),
+]
+
+
+@TASKS.add("seq2seq")
+class Seq2SeqSpec(TokenSpec):
+    attention: Scoring = "dot"
+    decoder: _Layers | None = None
+    beam: Annotated[int, Field(ge=1, le=256)] = 1
+    length_penalty: Annotated[float, Field(ge=0)] = 0.0
+    max_length: Count | None = None  # of an output; by default a quarter more than the longest in training
+
+    def goal(self) -> Goal:
+        return Goal(kind="seq2seq")
+
+    def _decoder_layers(self, encoder: Sequence[LayerSpec]) -> list[LayerSpec]:
+        layers = list(self.decoder or ())
+        if not layers:
+            cells = [layer for layer in encoder if isinstance(layer, StackSpec)]
+            if not cells:
+                raise ConfigError("task.decoder: the model has no recurrent layer to copy. Give the decoder's layers.")
+            layers = [cells[-1].model_copy(update={"name": "decoder", "bidirectional": False})]
+        if not isinstance(layers[0], EmbeddingSpec):
+            size = {"size": encoder[0].size} if isinstance(encoder[0], EmbeddingSpec) else {}
+            layers.insert(0, EmbeddingSpec(type="embedding", name="decoder_embedding", **size))
+        names = [layer.name for layer in (*encoder, *layers)]
+        for layer in layers:
+            if names.count(layer.name) > 1:
+                raise ConfigError(f"task.decoder: two layers are named {layer.name!r}. Rename one.")
+            if getattr(layer, "bidirectional", False) or (isinstance(layer, EmbeddingSpec) and layer is not layers[0]):
+                raise ConfigError(f"task.decoder: {layer.name} can be neither bidirectional nor a second embedding.")
+        require_every_step(layers, "a decoder")
+        return layers
+
+    def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> Task:
+        specs, vocab = self._decoder_layers(layers), len(schema.class_counts or ())
+        head = functools.partial(Decoder, specs=specs, vocab=vocab, scoring=self.attention)
+        return Seq2Seq(self, schema, Ends(schema.width, vocab, None, head, specs))
+
+
+class Seq2Seq(TokenTask[Seq2SeqSpec]):
+    def _remember(self, model: Model, batch: Batch, ctx: Context) -> Memory:
+        last = max(model.mixing(), default=0)
+        mixed, carried = model.run(slice(last + 1), Seq(batch.x, batch.lengths), None, ctx)
+        encoded, summary = (
+            model.run(slice(last + 1, None), each, None, ctx)[0]
+            for each in (mixed, model.pooled(last, mixed, carried, "last"))
+        )
+        return model.head.remember(encoded, summary, ctx)
+
+    def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
+        y, mask = (each[..., 0] for each in self.scored(batch))
+        before = jnp.pad(y[:, :-1], ((0, 0), (1, 0)), constant_values=self.tokenizer.end)
+        return model.head(Seq(before, mask.sum(1)), self._remember(model, batch, ctx), None, ctx)[0], {}
+
+    def predict(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Array, ModelCarry]:
+        spec, tokenizer = self.spec, self.tokenizer
+        memory = jax.tree.map(lambda each: jnp.repeat(each, spec.beam, axis=0), self._remember(model, batch, ctx))
+        banned = np.isin(np.arange(tokenizer.size), tokenizer.unknown)
+
+        def advance(tokens: Array, carry: Any) -> tuple[Array, Any]:
+            logits, carry = model.head(Seq(tokens[:, None]), memory, carry, ctx.step_by_step())
+            return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits[:, 0])), carry
+
+        limit = spec.max_length or (self.schema.longest_target or 0) * 5 // 4 + 2
+        return beam_search(advance, len(batch.x), spec.beam, limit, tokenizer.end, spec.length_penalty), {}
+
+    def why_not_stream(self) -> str | None:
+        return "a seq2seq model reads its whole source before it writes"
+
+    def _texts(self, output: np.ndarray) -> list[str]:
+        return [self.tokenizer.decode(row[row != self.tokenizer.end]) for row in output]
+
+    def decode(self, output: np.ndarray, distribution: bool) -> np.ndarray:
+        return np.array(self._texts(output), object)[:, None, None]
+
+    def text_metrics(self, output: np.ndarray, references: list[list[str]]) -> Metrics:
+        from sacrebleu.metrics import BLEU
+
+        written, canonical = self._texts(output), self.tokenizer.canonical
+        wrong = [canonical(text) not in map(canonical, right) for text, right in zip(written, references, strict=True)]
+        scorer = BLEU(lowercase=self.tokenizer.vocabulary.lowercase, force=True)
+        bleu = scorer.corpus_score(written, [list(each) for each in itertools.zip_longest(*references)])
+        return {"bleu": float(bleu.score), "sequence_error": float(np.mean(wrong))}

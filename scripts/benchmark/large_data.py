@@ -1,0 +1,53 @@
+"""Generated data too large for a test: a corpus of pairs, and a folder of images."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_WORDS, _LINES_AT_ONCE = 8000, 20_000
+
+
+def pair_corpus(folder: Path, size: int) -> dict[str, Any]:
+    """Two aligned files of `size` bytes in all, and a config. A target is its source backwards, in other words."""
+    rng, paths = np.random.default_rng(0), [folder / "corpus.src", folder / "corpus.tgt"]
+    words = rng.integers(ord("a"), ord("z") + 1, (2, _WORDS, 6), np.uint8)
+    words[..., -1] = ord(" ")
+    with paths[0].open("wb") as sources, paths[1].open("wb") as targets:
+        while sources.tell() + targets.tell() < size:
+            ids = (_WORDS ** rng.random((_LINES_AT_ONCE, rng.integers(4, 31)))).astype(int)  # about Zipf's law
+            for file, text in ((sources, words[0][ids]), (targets, words[1][ids[:, ::-1]])):
+                text[:, -1, -1] = ord("\n")
+                file.write(text.tobytes())
+    return {
+        "data": {"type": "pairs", "path": list(map(str, paths))},
+        "task": {"type": "seq2seq", "attention": "dot"},
+        "model": [{"type": "embedding", "size": 128}, {"type": "gru", "size": 128, "bidirectional": True}],
+        "optimizer": {"lr": 3e-3, "clip_norm": 1.0},
+        "train": {"batch_size": 64, "steps": 200, "eval_every": 200},
+    }
+
+
+def image_folder(folder: Path, count: int) -> dict[str, Any]:
+    """Grey images of 1000 x 9 in four classes, which differ in the period of a faint wave, and a config."""
+    from PIL import Image
+
+    rng, rows = np.random.default_rng(0), np.arange(1000)[:, None]
+    for at in range(count):
+        wave = 40 * np.sin(rows / (2 + at % 4) + rng.uniform(0, 7))
+        file = folder / "images" / f"class{at % 4}" / f"{at}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((wave + rng.integers(50, 200, (1000, 9))).astype(np.uint8)).save(file, compress_level=1)
+    return {
+        "data": {"type": "images", "path": str(folder / "images")},
+        "task": {"pool": "mean"},
+        "model": [{"type": "lstm", "size": 32}],
+        "optimizer": {"lr": 1e-2, "clip_norm": 1.0},
+        "train": {"batch_size": 64, "epochs": 2},
+    }
+
+
+def written(config: dict[str, Any], folder: Path) -> str:
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return str(folder / "config.yaml")

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from helpers import config
+from PIL import Image
+
+import rnnjax
+from rnnjax import DataError
+from rnnjax._src.data.examples import gather
+from rnnjax._src.data.images import ImagesSpec
+from rnnjax._src.data.schema import Goal
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RNNJAX_CACHE_DIR", str(tmp_path / "cache"))
+    rng = np.random.default_rng(0)
+    for name, low in (("dark", 0), ("light", 150)):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for at in range(10):
+            pixels = rng.integers(low, low + 100, (8 + at % 3, 3), np.uint8)
+            Image.fromarray(pixels).save(tmp_path / "images" / name / f"{at}.png")
+    return tmp_path / "images"
+
+
+def prepare(folder, **keys):
+    return ImagesSpec(**{"type": "images", "split": [1.0], **keys}).prepare(Goal(kind="classification"), folder)
+
+
+def test_rows_are_steps_scaled_by_the_training_pixels_and_decoded_once(folder, monkeypatch):
+    images = [np.asarray(Image.open(file), float) for file in sorted(folder.rglob("*.png"))]
+    prepare(folder)
+    monkeypatch.setattr(Image, "open", None)
+    examples, pixels = prepare(folder, seed=3).splits["train"], np.concatenate(images)
+    batch = gather(examples.layout, examples.arrays, examples.starts)
+    for x, length, image in zip(batch.x, batch.lengths, images, strict=True):
+        np.testing.assert_allclose(x[:length], (image - pixels.mean()) / pixels.std(), atol=1e-5)
+    assert batch.y.ravel().tolist() == [0] * 10 + [1] * 10
+
+
+@pytest.mark.parametrize("kept", [0, 60])
+def test_an_unreadable_image_is_named(folder, capsys, kept):
+    prepare(folder)
+    (folder / "dark/4.png").write_bytes((folder / "dark/4.png").read_bytes()[:kept])
+    with pytest.raises(DataError, match=r"dark/4.png.*skip_unreadable"):
+        prepare(folder)
+    for _ in range(2):
+        assert len(prepare(folder, skip_unreadable=True).splits["train"]) == 19
+        assert "dark/4.png" in capsys.readouterr().err
+
+
+def test_another_width_is_named_or_resized(folder):
+    Image.new("RGB", (5, 8), (255, 0, 0)).save(folder / "dark/wide.jpg")
+    with pytest.raises(DataError, match=r"wide.jpg is 5 pixels wide.*data.size"):
+        prepare(folder)
+    assert prepare(folder, size=[6, 2]).splits["train"].arrays["x"].shape == (21, 6, 6)
+
+
+def test_sixteen_bits_are_kept(tmp_path):
+    for name, value in (("a", 300), ("b", 60_000)):
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.full((4, 2), value, np.uint16)).save(tmp_path / name / "0.png")
+    assert prepare(tmp_path).splits["train"].arrays["x"][:, 0, 0].tolist() == [300, 60_000]
+
+
+def test_a_folder_trains_and_predicts(folder):
+    run = rnnjax.train(config(data={"path": str(folder)}, train={"steps": 40}))
+    predicted = run.predict(folder)
+    assert list(predicted["label"]) == [file.split("/")[-2] for file in predicted["file"]]
+    assert list(run.predict(np.asarray(Image.open(folder / "light/0.png"))[None])) == ["light"]

@@ -1,0 +1,112 @@
+import itertools
+import os
+import queue
+import signal
+import threading
+
+import grain
+import numpy as np
+import pytest
+from helpers import assert_same_params, config, sequences
+
+import rnnjax
+from rnnjax import DataError, TrainingError
+from rnnjax._src.run import programs
+
+DATA = sequences(96)
+EXAMPLES = [{"x": x, "y": y} for x, y in zip(DATA["x"], DATA["y"], strict=True)]
+IN_ORDER = {"split": [1.0], "shuffle": False}
+
+
+def batches(first=0):
+    for at in range(first * 8, 96, 8):
+        yield DATA["x"][at : at + 8], DATA["y"][at : at + 8]
+
+
+@pytest.fixture(scope="module")
+def from_arrays():
+    return rnnjax.train(config(data=IN_ORDER), data=DATA).params
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        batches,
+        lambda: grain.MapDataset.source(EXAMPLES),
+        lambda: grain.MapDataset.source(EXAMPLES).batch(8),
+        lambda: grain.MapDataset.source(EXAMPLES).to_iter_dataset(grain.ReadOptions(0, 0)),
+        lambda: grain.MapDataset.source(EXAMPLES).repeat(),
+    ],
+    ids=["generator", "map", "batched", "iter", "endless"],
+)
+def test_any_source_trains_as_the_same_arrays_do(from_arrays, source):
+    run = rnnjax.train(config(data={**IN_ORDER, "sample": 96}), data=source())
+    assert_same_params(run.params, from_arrays, 1e-5)
+
+
+def test_training_goes_on_while_the_producer_waits_for_it(monkeypatch):
+    made, trained, call = queue.Queue(), threading.Semaphore(2), programs.Updater.__call__
+    monkeypatch.setattr(programs.Updater, "__call__", lambda *args: (trained.release(args[2].updates), call(*args))[1])
+
+    def produce():
+        for batch in batches():
+            made.put(batch if trained.acquire(timeout=60) else None)  # never over two batches ahead of training
+        made.put(None)
+
+    threading.Thread(target=produce, daemon=True).start()
+    data = {"train": iter(made.get, None), "val": DATA}
+    summary = rnnjax.train(config(data={"sample": 8}, train={"steps": 100, "eval_every": 5}), data=data).summary
+    assert summary["steps"] == 12 and summary["val"]["count"] == 96
+
+
+@pytest.mark.parametrize("again_from", [0, 5])
+def test_a_failing_source_loses_nothing_and_resumes_from_its_start_or_from_there(tmp_path, again_from):
+    def failing():
+        yield from itertools.islice(batches(), 5)
+        raise OSError("the sensor is off")
+
+    settings = config(data={"sample": 16})
+    with pytest.raises(TrainingError, match=r"after step 5.*sensor is off.*checkpoints/5"):
+        rnnjax.train(settings, data=failing(), out=tmp_path)
+    resumed = rnnjax.train(settings, data=batches(again_from), out=tmp_path, resume=True)
+    assert_same_params(resumed.params, rnnjax.train(settings, data=batches()).params)
+
+
+def test_an_interrupt_is_heard_while_the_source_is_silent(tmp_path, monkeypatch):
+    released, call = threading.Event(), programs.Updater.__call__
+
+    def interrupting(*arguments):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return call(*arguments)
+
+    def stalling():
+        yield next(batches())
+        released.wait(60)
+
+    monkeypatch.setattr(programs.Updater, "__call__", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        rnnjax.train(config(data={"sample": 8}), data=stalling(), out=tmp_path)
+    released.set()
+    assert (tmp_path / "checkpoints" / "1").exists()
+
+
+def test_a_dataset_of_ragged_examples_is_split_and_scored():
+    ragged = grain.MapDataset.range(60).map(lambda at: (DATA["x"][at, : 2 + at % 5], "ab"[at % 2]))
+    run = rnnjax.train(config(data={"split": [0.8, 0.2]}, task={"type": "classification"}), data=ragged)
+    assert run.summary["val"]["count"] == 12
+    assert run.predict(ragged)[1] == run.predict(DATA["x"][1:2, :3])[0]
+
+
+@pytest.mark.parametrize(
+    "late, message",
+    [
+        ((DATA["x"][:8], np.full(8, 2)), "data.sample"),
+        ((np.zeros((8, 9, 3)), np.zeros(8, int)), "data.max_length"),
+        ((DATA["x"][:9], np.zeros(9, int)), "may not grow"),
+        ("x", "each element must be"),
+    ],
+)
+def test_a_batch_unlike_the_first_ones_is_refused(late, message):
+    source = iter([(DATA["x"][:8], np.arange(8) % 2), late])
+    with pytest.raises(DataError, match=message):
+        rnnjax.train(config(data={"sample": 8}, task={"type": "classification"}), data=source)
