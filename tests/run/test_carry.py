@@ -15,7 +15,7 @@ PANEL = pd.concat([hourly(rows, seed).assign(id=seed) for seed, rows in enumerat
 
 def text_config(**sections):
     model = [{"type": "embedding", "size": 4}, CONV, {"type": "lstm", "size": 5, "recurrent_dropout": 0.2}]
-    data = {"type": "text", "window": 40, "split": [1.0]}  # an epoch of under 12 steps
+    data = {"type": "text", "window": 40, "split": [1.0], "restart_every": 5}  # an epoch of under 12 steps
     return config(
         **{
             "data": data,
@@ -48,6 +48,16 @@ def test_chunks_with_resets_give_the_loss_of_each_document_alone():
         nats += list(-np.log(stream(ids[None, :-1])[0, np.arange(len(ids) - 1), ids[1:]]))
     assert run.summary["val"]["count"] == len(nats) - 1  # nothing is known to follow the last document
     assert run.summary["val"]["loss"] == pytest.approx(np.mean(nats[:-1]), abs=1e-5)
+
+
+def test_training_carries_the_state_until_a_restart():
+    def loss(**keys):
+        settings = config(data={"type": "text", "window": 6, **keys}, optimizer={"lr": 0.0}, train={"batch_size": 1})
+        summary = rnnjax.train(settings, data={"train": [TEXT[0] * 9], "val": TEXT[:1]}).summary
+        return summary["train_loss"]  # of the last window
+
+    assert loss(restart_every=11) == pytest.approx(loss(carry=False, shuffle=False), abs=1e-6)
+    assert loss(restart_every=None) != pytest.approx(loss(restart_every=11), abs=1e-4)
 
 
 def test_the_carry_holds_what_a_window_cannot():

@@ -32,6 +32,7 @@ class Layout:
     """How stored arrays become a batch. An example is `span` consecutive rows of every array."""
 
     carried: bool = False  # examples are the chunks of streams, and the state goes from each to the next
+    restart_every: int | None = None  # chunks after which a stream in training starts afresh all the same
     buckets: tuple[tuple[int, int], ...] = ()  # the steps of x and y to which a batch may be cut, shortest first
 
     @property

@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     arrays: dict[str, Array]
     starts: Int[Array, "1 batch"]
     carry: ModelCarry
-    fresh: Bool[Array, ""]  # its streams begin here
+    fresh: Bool[Array, "..."]  # its streams begin here: all, or row by row
 
 
 def restarted(batch: Batch, fresh: Bool[Array, "..."]) -> Batch:
@@ -107,9 +107,11 @@ class Learner:
         places = jnp.arange(len(starts)) + (0 if self.axis is None else jax.lax.axis_index(self.axis) * len(starts))
         key = jax.random.fold_in(_stream(hyper, _DROPOUT), state.step)
         keys = jax.vmap(lambda place: jax.random.fold_in(key, place))(places)
-        trained, fresh = self._trained(state.params), state.step % self.epoch == 0
+        trained, fresh = self._trained(state.params), jnp.full(len(starts), state.step % self.epoch == 0)
+        if self.layout.restart_every:  # in turn, so that every update sees about as many fresh starts
+            fresh |= (state.step + places) % self.layout.restart_every == 0
 
-        def part_sums(starts: Array, keys: Array, carry: ModelCarry) -> tuple[Any, ModelCarry]:
+        def part_sums(starts: Array, keys: Array, fresh: Array, carry: ModelCarry) -> tuple[Any, ModelCarry]:
             return self._sums(state.params, hyper, Reading(arrays, starts[None], carry, fresh), keys)
 
         def add_part(so_far: Any, part: Any) -> tuple[Any, ModelCarry]:
@@ -117,13 +119,13 @@ class Learner:
             return jax.tree.map(jnp.add, so_far, sums), carry
 
         if self.micro_batches == 1:
-            sums, carry = part_sums(starts, keys, state.carry)
+            sums, carry = part_sums(starts, keys, fresh, state.carry)
         else:
             statistics = {name: state.params[name] for name in self.network.statistics}
             zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), jnp.float32(0), trained, statistics))
             rows = len(starts) // self.micro_batches
             parts = jax.tree.map(
-                lambda a: a.reshape(self.micro_batches, rows, *a.shape[1:]), (starts, keys, state.carry)
+                lambda a: a.reshape(self.micro_batches, rows, *a.shape[1:]), (starts, keys, fresh, state.carry)
             )
             sums, carry = jax.lax.scan(add_part, zeros, parts)
             carry = jax.tree.map(lambda a: a.reshape(len(starts), *a.shape[2:]), carry)

@@ -49,7 +49,8 @@ class _CellSpec(_Custom, StackSpec):
 class _LayerSpec(_Custom, LayerSpec):
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         random = {"rngs": rngs} if "rngs" in inspect.signature(self.part[0].__init__).parameters else {}
-        layer = self.part[0](inputs, **random, **self.options())
+        width = () if self.part[0].__init__ is Layer.__init__ else (inputs,)
+        layer = self.part[0](*width, **random, **self.options())
         if not hasattr(layer, "outputs"):
             layer.outputs = inputs
         return layer

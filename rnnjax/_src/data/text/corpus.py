@@ -62,6 +62,8 @@ class CorpusSpec(TextSpec):
     window: Count = 128
     separator: Annotated[str, Field(min_length=1)] | None = None
     carry: bool = True
+    # A prompt is read from a fresh state. A model that training never shows one writes rubbish after a short prompt.
+    restart_every: Count | None = 32
 
     tasks: ClassVar[tuple[str, ...]] = ("language_model",)
 
@@ -115,7 +117,7 @@ class CorpusSpec(TextSpec):
             streams = even_borders(
                 len(starts), max(min(targets // _LEAST_STREAM_TOKENS, _HELD_OUT_STREAMS, len(starts)), 1)
             )
-        layout = CorpusLayout(window, tokenizer_of(schema.vocabulary).end, self.carry)
+        layout = CorpusLayout(window, tokenizer_of(schema.vocabulary).end, self.carry, self.restart_every)
         return Examples(layout, {"tokens": tokens}, starts, streams=streams)
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:

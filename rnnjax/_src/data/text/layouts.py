@@ -34,6 +34,7 @@ class CorpusLayout(Layout):
     window: int
     end: int
     carried: bool = False
+    restart_every: int | None = None
 
     @property
     def span(self) -> int:
@@ -117,4 +118,4 @@ def choose_buckets(steps: Int[np.ndarray, "count 2"], for_training: bool) -> Buc
 
 
 def bucket_numbers(steps: Int[np.ndarray, "count 2"], buckets: Buckets) -> Int[np.ndarray, " count"]:
-    return np.sum([(steps > np.array(each, steps.dtype)).any(1) for each in buckets], axis=0, dtype=np.int8)
+    return np.array([(steps > np.array(each, steps.dtype)).any(1) for each in buckets]).sum(0, dtype=np.int8)

@@ -53,7 +53,7 @@ class TextSpec(FileSpec):
             return prepared(build)
         names = [*itertools.chain(*filter(None, paths.values())), *(set(self.tokenizer_names()) - set(KINDS))]
         files: list[Path] = sorted(file for name in names for file in files_of(name))
-        keys = self.model_dump(exclude={"window", "carry", "shuffle"})
+        keys = self.model_dump(exclude={"window", "carry", "restart_every", "shuffle"})
         return prepared(
             build,
             files,
