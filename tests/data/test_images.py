@@ -67,3 +67,16 @@ def test_a_folder_trains_and_predicts(folder):
     predicted = run.predict(folder)
     assert list(predicted["label"]) == [file.split("/")[-2] for file in predicted["file"]]
     assert list(run.predict(np.asarray(Image.open(folder / "light/0.png"))[None])) == ["light"]
+    assert list(run.predict(folder / "dark/0.png")["label"]) == ["dark"]
+
+
+def test_linked_classes_count_and_a_circle_does_not(folder):
+    (folder / "light").rename(folder.parent / "elsewhere")
+    (folder / "light").symlink_to(folder.parent / "elsewhere")
+    (folder / "dark" / "up").symlink_to(folder)
+    assert prepare(folder).schema.class_counts == [10, 10]
+
+
+def test_a_drawing_on_nothing_is_read_on_white(folder):
+    Image.fromarray(np.array([[[0, 0], [0, 255], [0, 0]]], np.uint8)).save(folder / "dark/0.png")
+    assert prepare(folder).splits["train"].arrays["x"][0, 0].tolist() == [255, 0, 255]

@@ -35,9 +35,10 @@ def from_arrays():
         lambda: grain.MapDataset.source(EXAMPLES),
         lambda: grain.MapDataset.source(EXAMPLES).batch(8),
         lambda: grain.MapDataset.source(EXAMPLES).to_iter_dataset(grain.ReadOptions(0, 0)),
-        lambda: grain.MapDataset.source(EXAMPLES).repeat(),
+        lambda: grain.MapDataset.source(EXAMPLES).repeat().batch(8),
+        lambda: list(batches()),
     ],
-    ids=["generator", "map", "batched", "iter", "endless"],
+    ids=["generator", "map", "batched", "iter", "endless", "list"],
 )
 def test_any_source_trains_as_the_same_arrays_do(from_arrays, source):
     run = rnnjax.train(config(data={**IN_ORDER, "sample": 96}), data=source())

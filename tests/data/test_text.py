@@ -21,7 +21,7 @@ from rnnjax._src.data.text.pairs import PairsSpec
 from rnnjax._src.data.text.tokenizer import Tokenizer, fit_vocabulary
 
 NEXT, CLASSES, SEQ2SEQ = Goal(kind="language_model"), Goal(kind="classification"), Goal(kind="seq2seq")
-GUESS = TextColumns(delimiter=None, first=None, second=None)
+GUESS = TextColumns()
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,10 @@ def prepare_corpus(source, **keys):
     return corpus.CorpusSpec(**{"type": "text", "window": 5, "split": [1.0], **keys}).prepare(NEXT, source)
 
 
-def rows_of(path, roles=records.DOCUMENTS):
-    return [row for block in records.Records(path, roles, GUESS).blocks() for row in zip(*block, strict=True)]
+def rows_of(path, roles=records.DOCUMENTS, wanted=GUESS, labelled=True):
+    return [
+        row for block in records.Records(path, roles, wanted, labelled).blocks() for row in zip(*block, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["byte", "char", "word"])
@@ -128,7 +130,7 @@ def test_the_cache_is_reused_and_notices_an_edit_damage_and_a_kill(tmp_path, mon
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 @pytest.mark.parametrize("label_first", [True, False])
 @hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
-@hypothesis.given(texts=st.lists(st.text('ab ,"', min_size=1, max_size=6), min_size=1, max_size=8))
+@hypothesis.given(texts=st.lists(st.text('ab ,"', min_size=1, max_size=6).map(str.strip), min_size=1, max_size=8))
 def test_stray_quotes_lose_no_row(tmp_path, delimiter, label_first, texts):
     rows = [("label", "text"), ("no", "plain"), ("yes", "plain"), *(("yes", text) for text in texts), ("no", 'last"')]
     (tmp_path / "a.csv").write_text("".join(delimiter.join(row[:: 1 if label_first else -1]) + "\n" for row in rows))
@@ -147,9 +149,81 @@ def test_proper_csv_is_read_as_the_csv_module_wrote_it(tmp_path, label_first, te
     assert rows_of(tmp_path / "a.csv") == rows[1:]
 
 
-def test_a_line_inside_a_quoted_cell_is_not_taken_for_a_row(tmp_path):
-    (tmp_path / "a.csv").write_text('label,text\nyes,"Dear all\nWell, fine\nbye"\nno,short\n')
-    assert rows_of(tmp_path / "a.csv") == [("Dear all\nWell, fine\nbye", "yes"), ("short", "no")]
+@pytest.mark.parametrize("roles", [records.DOCUMENTS, records.PAIRS])
+@pytest.mark.parametrize("order", [1, -1])
+def test_prose_inside_a_quoted_cell_is_not_taken_for_rows(tmp_path, roles, order):
+    rows = [("Two faults:\n1, slow\n2, loud", "5"), ("Dear Sir\nthanks, bye", "1"), ("short", "2")] * 3
+    pd.DataFrame(rows, columns=roles.keys).iloc[:, ::order].to_csv(tmp_path / "a.csv", index=False)
+    assert rows_of(tmp_path / "a.csv", roles) == rows
+
+
+def test_quotes_can_be_trusted_or_taken_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text('label,text\n1,"a\n1,b"\n1,"c"\n')
+    found = {how: rows_of(tmp_path / "a.csv", wanted=TextColumns(quotes=how)) for how in ("auto", "trust", "text")}
+    assert {how: [text for text, _ in rows] for how, rows in found.items()} == {
+        "auto": ['"a', 'b"', "c"],
+        "trust": ["a\n1,b", "c"],
+        "text": ['"a', 'b"', '"c"'],
+    }
+
+
+@pytest.mark.parametrize(
+    "name, top, line",
+    [
+        ("a.csv", "sep=,\nMy reviews\nlabel,text\n", '{label},"{text}"'),
+        ("a.csv", "", "{text};{label}"),
+        ("a.csv", "", "{text},{label}"),
+        ("a.csv", "id|Mood|Tweet\n", "{at}|{label}|{text}"),
+        ("a.txt", "", "__label__{label}\t{text}"),
+        ("a.json", "", '{{"review": {{"body": "{text}"}}, "label": "{label}"}}'),
+    ],
+)
+def test_the_layout_of_a_file_is_found(tmp_path, name, top, line):
+    rows = [(f"hi, there, you {at}", "ab"[at % 2]) for at in range(8)]
+    lines = (line.format(at=at, text=text, label=label) for at, (text, label) in enumerate(rows))
+    (tmp_path / name).write_text(top + "\n".join(lines))
+    assert rows_of(tmp_path / name) == rows
+
+
+@pytest.mark.parametrize(
+    "content, wanted, message",
+    [
+        ("id,en,fr\n1,a,b\n", TextColumns(first="english", second="fr"), "no column 'english'"),
+        ("__label__a __label__b hi\n", GUESS, "a.txt:1: a line must begin with exactly one"),
+        ("a\tb\nc\td\ne\n", TextColumns(delimiter="\t", first=0), "a.txt:3: expected 2 cells"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, content, wanted, message):
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(DataError, match=message):
+        rows_of(tmp_path / "a.txt", records.PAIRS, wanted)
+
+
+@pytest.mark.parametrize(
+    "name, content, wanted",
+    [
+        ("a.csv", "hello, world\nbye\n", TextColumns(delimiter=",", first="text")),
+        ("a.csv", 'id,text\n1,"hello, world"\n2,bye\n', TextColumns(delimiter=",", first="text")),
+        ("a.txt", "hello, world\tx\nbye\n", TextColumns(delimiter="\t", first=0)),
+    ],
+)
+def test_texts_to_predict_are_read_whole_and_without_their_targets(tmp_path, name, content, wanted):
+    (tmp_path / name).write_text(content)
+    assert [text for text, _ in rows_of(tmp_path / name, wanted=wanted, labelled=False)] == ["hello, world", "bye"]
+
+
+def test_rows_from_python_may_be_dicts_but_not_ragged():
+    assert rows_of([{"text": "to \ud83d be", "label": 1}, {"label": 0.0}]) == [("to ? be", "1"), ("", "0")]
+    with pytest.raises(DataError, match="row 1 has 1 cells"):
+        rows_of([("a", "b"), ("c",)])
+
+
+def test_sources_that_differ_only_in_what_the_tokenizer_drops_share_a_split():
+    rows = [(text, "x") for at in range(50) for text in (f"Word {at}", f"word  {at}")]
+    dataset = PairsSpec(type="pairs", lowercase=True, split=[0.5, 0.5]).prepare(SEQ2SEQ, rows)
+    train = dataset.splits["train"]
+    _, counts = np.unique(gather(train.layout, train.arrays, train.starts).x, axis=0, return_counts=True)
+    assert set(counts) == {2}
 
 
 def test_every_form_of_labelled_text_gives_the_same_examples(tmp_path):

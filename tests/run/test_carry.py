@@ -100,6 +100,8 @@ def test_a_carried_forecast_has_the_targets_and_baselines_of_windows():
     stream = carried.stream()
     stream(last[:20])
     np.testing.assert_allclose(stream(last[20:])[0, -1, :, 0], carried.predict(PANEL)["load"][-3:], rtol=1e-5)
+    with pytest.raises(DataError, match=r"holds the series \[2\], but got \[0\]"):
+        stream(PANEL[:5])
 
 
 @pytest.mark.parametrize(

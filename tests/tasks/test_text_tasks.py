@@ -52,6 +52,7 @@ def test_a_tied_language_model_recites_its_text_from_the_command_line(tmp_path, 
     assert run.summary["test"]["perplexity"] < 1.2 and "head/w" not in run.params
     assert main(["generate", "r", "--prompt", "the q", "--length", "45", "--top-k", "1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["text"] == line * 2
+    assert run.tokens[run.stream()("the qu")[0, -1]] == "i"
     hot = [run.generate(length=30, temperature=5.0, seed=seed) for seed in (1, 1, 2)]
     assert hot[0] == hot[1] != hot[2] and len(hot[0]) == 30 and set(hot[0]) <= set(line)
     assert main(["generate", "r", "--top-p", "0"]) == 2 and "top_p must be above 0" in capsys.readouterr().err

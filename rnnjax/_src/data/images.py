@@ -72,6 +72,10 @@ def _labels(source: Any, files: Sequence[Path]) -> np.ndarray:
     parts = [file.parts[len(root.parts) :] if root.is_dir() else file.parts[-2:] for file in files]
     for file in (file for file, each in zip(files, parts, strict=True) if len(each) < 2):
         raise DataError(f"{file}: it is in no class's folder. Name a folder that holds a folder for each class.")
+    if {each[0] for each in parts} <= {"train", "val", "valid", "validation", "test"} and len(parts[0]) > 2:
+        raise DataError(
+            f"{source}: its folders are splits, not classes. Name them in data.path, val_path and test_path."
+        )
     return np.array([each[0] for each in parts])
 
 
@@ -129,7 +133,7 @@ class ImagesSpec(FileSpec):
         return picture
 
     def _build(self, writer: Writer, files: Sequence[Path], known: Picture | None) -> dict[str, Any]:
-        from PIL import ImageOps
+        from PIL import Image, ImageOps
 
         faults: dict[Path, str] = {}
         found = (header for group in self._each(_header, files, faults) for header in group)
@@ -140,7 +144,10 @@ class ImagesSpec(FileSpec):
         channels = 3 if picture.mode == "RGB" else 1
 
         def pixels(image: Any) -> np.ndarray:
-            image = ImageOps.exif_transpose(image).convert(picture.mode)
+            image = ImageOps.exif_transpose(image)
+            if image.has_transparency_data and picture.mode != "F":  # a drawing may be black on nothing
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert(picture.mode)
             image = image.resize(self.size[::-1]) if self.size else image
             return np.asarray(image).reshape(image.height, picture.columns * channels)
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,12 +26,14 @@ if TYPE_CHECKING:
 
 _ORIGIN = "the data"
 _SAMPLED_BATCHES = 32
+_MOST_INDEXED = 10**8  # a longer dataset is taken to be endless: repeat().batch(n) has a length, of 2**63 / n
 _READ_AHEAD = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
 
 
 def is_live(source: Any) -> bool:
     if isinstance(source, list | tuple):
-        return bool(source) and isinstance(source[0], Mapping)
+        first = source[0] if source else None
+        return isinstance(first, Mapping) or (isinstance(first, tuple) and len(first) > 1 and np.ndim(first[0]) > 0)
     whole = isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "__array__")
     return isinstance(source, Iterable) and not whole
 
@@ -88,7 +89,7 @@ def _joined(
 
 
 def _is_finite_map(source: Any) -> bool:
-    return isinstance(source, grain.MapDataset) and len(source) < sys.maxsize
+    return isinstance(source, grain.MapDataset) and len(source) <= _MOST_INDEXED
 
 
 def read_whole(source: Any, batched: bool | None) -> Sequences:
@@ -101,7 +102,7 @@ def read_whole(source: Any, batched: bool | None) -> Sequences:
 
 def _again_and_again(source: Iterable[Any]) -> Iterator[Any]:
     while True:
-        elements = iter(source)
+        elements = iter(source.to_iter_dataset(_READ_AHEAD) if isinstance(source, grain.MapDataset) else source)
         try:
             if (first := next(elements, None)) is None:
                 return

@@ -79,9 +79,10 @@ class Vocabulary(Spec):
 class TextColumns(Spec):
     """Where a file of records holds its text and its target: by name under a header, or else by number from 0."""
 
-    delimiter: str | None
-    first: str | int | None
-    second: str | int | None
+    delimiter: str | None = None
+    first: str | int | None = None
+    second: str | int | None = None
+    quotes: Literal["auto", "trust", "text"] = "auto"
 
 
 class Picture(Spec):

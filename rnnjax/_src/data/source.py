@@ -46,6 +46,13 @@ class Query(NamedTuple):
     as_frame: Callable[[np.ndarray], "pd.DataFrame"]
 
 
+class Steps(NamedTuple):
+    """The next steps of some streams."""
+
+    x: np.ndarray  # as the model reads them, with NaN for gaps
+    names: list[Any] | None = None  # of the rows, where the data has them
+
+
 def _check_split(given: Any) -> list[float] | None:
     if given is None:
         return None
@@ -84,17 +91,16 @@ class DataSpec(Spec):
         """What to predict for new data, whose targets need not be there. `names` head the predicted columns."""
         raise NotImplementedError
 
-    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
-        """The next steps of some streams as the model reads them, with NaN for gaps."""
+    def steps(self, schema: Schema, chunk: Any) -> Steps:
         x = np.asarray(chunk)
         if schema.vocab:
             if x.ndim != 2 or x.dtype.kind not in "iu" or not x.size or x.min() < 0 or x.max() >= schema.vocab:
                 raise DataError(f"stream: pass token ids from 0 to {schema.vocab - 1}, as integers [batch, steps].")
-            return x.astype(np.int32)
+            return Steps(x.astype(np.int32))
         x = x[..., None] if x.ndim == 2 and schema.width == 1 else x
         if x.ndim != 3 or x.shape[2] != schema.width or x.dtype.kind not in "fiub" or not x.size:
             raise DataError(f"stream: pass numbers [batch, steps, {schema.width}], not {x.dtype} {list(x.shape)}.")
-        return schema.input_scaler.scale(x)
+        return Steps(schema.input_scaler.scale(x))
 
 
 class FileSpec(DataSpec):

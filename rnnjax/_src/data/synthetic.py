@@ -9,7 +9,7 @@ from pydantic import Field
 from rnnjax._src.data.arrays import ArraysSpec
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
-from rnnjax._src.data.source import SOURCES, Dataset, DataSpec, Query
+from rnnjax._src.data.source import SOURCES, Dataset, DataSpec, Query, Steps
 from rnnjax._src.data.table.spec import TableSpec
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError
@@ -67,5 +67,5 @@ class SyntheticSpec(DataSpec):
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
         return self._reader().query(schema, goal, source, names)
 
-    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+    def steps(self, schema: Schema, chunk: Any) -> Steps:
         return self._reader().steps(schema, chunk)

@@ -69,7 +69,7 @@ class Programs:
     def _program(
         self, method: str, layout: Layout, args: Any, specs: Any, out: Any, epoch: int = 1, **options: Any
     ) -> Any:
-        key = (method, layout, *(np.shape(leaf) for leaf in jax.tree.leaves(args)))
+        key = (method, layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)))
         if key not in self._compiled:
             began = time.perf_counter()
             if self.plan.cuda_graphs:

@@ -141,6 +141,14 @@ class Run:
         return Generator(task, self._parts.network, self._context(streaming=False))
 
     @property
+    def tokens(self) -> list[str]:
+        """For a language model: the text of each token id, as a stream's ids and probabilities number them."""
+        task = self._parts.task
+        if not isinstance(task, LanguageModel):
+            raise AttributeError("only a language model has tokens.")
+        return [task.tokenizer.decode([at]) for at in range(task.tokenizer.size)]
+
+    @property
     def model(self) -> Any:
         """For a run on your own module: a copy of it with the trained weights, in eval mode, without any head."""
         first = self._parts.network.bind(self._placed_params()).layer(0)

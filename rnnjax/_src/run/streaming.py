@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from rnnjax._src.data.examples import Batch
+from rnnjax._src.data.source import Steps
 from rnnjax._src.data.storage import fill_from_past
 from rnnjax._src.engine.step import carry_outline, restarted
 from rnnjax._src.nn.layer import Context
@@ -26,7 +27,7 @@ class Stream:
     """
 
     def __init__(
-        self, parts: Parts, params: Params, read: Callable[[Any], np.ndarray], distribution: bool, ctx: Context
+        self, parts: Parts, params: Params, read: Callable[[Any], Steps], distribution: bool, ctx: Context
     ) -> None:
         parts.network.require_causal("a stream")
         if reason := parts.task.why_not_stream():
@@ -61,9 +62,14 @@ class Stream:
         return self._advance(self._params, batch, self._carry, self._fresh.copy())
 
     def __call__(self, chunk: Any) -> np.ndarray:
-        x, stride = self._read(chunk), self._stride
+        (x, names), stride = self._read(chunk), self._stride
         if self._carry is None:
             self._begin(x)
+            self._names = names
+        if names and self._names and names != self._names:
+            raise DataError(
+                f"stream: it holds the series {self._names[:10]}, but got {names[:10]}. Call reset() to start anew."
+            )
         if len(x) != len(self._fresh):
             raise DataError(
                 f"stream: it holds {len(self._fresh)} sequences, but got {len(x)}. Call reset() to start anew."

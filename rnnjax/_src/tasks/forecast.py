@@ -88,7 +88,11 @@ class Forecast(Regression[ForecastSpec]):
     def why_not_stream(self) -> str | None:
         if self.spec.relative:
             return "task.relative takes the newest value off every earlier one, so each forecast reads its window anew"
-        return "a forecast from known-future inputs needs the rows to come" if self.schema.future_features else None
+        return (
+            "its forecast also reads the calendar or the future_inputs of the rows to come"
+            if self.schema.future_features
+            else None
+        )
 
     def baselines(self, batch: Batch) -> dict[str, Output]:
         if batch.history is None:

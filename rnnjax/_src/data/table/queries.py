@@ -10,7 +10,7 @@ import pandas as pd
 from rnnjax._src.data.arrays import read_arrays
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
-from rnnjax._src.data.source import Query
+from rnnjax._src.data.source import Query, Steps
 from rnnjax._src.data.table.calendar import continue_times, find_frequency
 from rnnjax._src.data.table.covariates import cut_to_the_past, with_calendar, with_columns
 from rnnjax._src.data.table.encoding import GAP_CODE, encode
@@ -129,7 +129,7 @@ def is_table(schema: Schema, chunk: Any) -> bool:
     return isinstance(chunk, pd.DataFrame)
 
 
-def steps(spec: "TableSpec", schema: Schema, chunk: pd.DataFrame) -> np.ndarray:
+def steps(spec: "TableSpec", schema: Schema, chunk: pd.DataFrame) -> Steps:
     series = read_series(spec, schema, chunk)
     if np.ptp(series.lengths):
         raise DataError(f"stream: every series needs as many rows in a chunk, but they have {series.lengths.tolist()}.")
@@ -138,7 +138,8 @@ def steps(spec: "TableSpec", schema: Schema, chunk: pd.DataFrame) -> np.ndarray:
     for at, levels in enumerate(schema.categories.values()):
         codes = arrays["codes"][:, at, None]
         features.append(np.where(codes == GAP_CODE, np.nan, codes == np.arange(len(levels))))
-    return np.concatenate(features, axis=1, dtype=np.float32).reshape(len(series.lengths), -1, schema.width)
+    x = np.concatenate(features, axis=1, dtype=np.float32).reshape(len(series.lengths), -1, schema.width)
+    return Steps(x, None if series.ids is None else series.ids.tolist())
 
 
 def _windows_as_series(spec: "TableSpec", schema: Schema, source: Any) -> Series:

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float
 
 from rnnjax._src.data.schema import Scaler, Schema
 from rnnjax._src.data.table.series import Series
+from rnnjax._src.spec.notes import note
 
 
 class Scales(NamedTuple):
@@ -17,7 +18,7 @@ class Scales(NamedTuple):
 
 
 def _ids(series: Series) -> list[str]:
-    return [""] if series.ids is None else [str(each) for each in series.ids]
+    return [""] if series.ids is None else [str(each).removesuffix(".0") for each in series.ids]
 
 
 def fit_series(series: Series, names: list[str], rows: Bool[np.ndarray, " rows"]) -> dict[str, Scaler]:
@@ -32,6 +33,10 @@ def scales_of(series: Series, schema: Schema, past: Bool[np.ndarray, " rows"]) -
         return None
     ids, known = _ids(series), schema.series_scalers
     unseen = np.array([key not in known for key in ids])[series.members()]
+    if new := [key for key in ids if key not in known]:
+        note(
+            f"{series.table.origin}: {len(new):,} series, such as {new[0]!r}, are new and are scaled by their own past."
+        )
     known = fit_series(series, schema.series_columns, unseen & past) | known
     scalers = [known.get(key) or Scaler.identity(len(schema.series_columns)) for key in ids]
     return Scales(np.array([each.mean for each in scalers]), np.array([each.std for each in scalers]))

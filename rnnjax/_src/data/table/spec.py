@@ -5,12 +5,11 @@ The work is in the modules beside this one, imported on use so that other data t
 
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
-from rnnjax._src.data.source import SOURCES, Dataset, FileSpec, Query
+from rnnjax._src.data.source import SOURCES, Dataset, FileSpec, Query, Steps
 from rnnjax._src.spec.base import Count, invalid
 from rnnjax._src.spec.errors import suggest
 
@@ -83,7 +82,7 @@ class TableSpec(FileSpec):
 
         return queries.query(self, schema, goal, source, names)
 
-    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+    def steps(self, schema: Schema, chunk: Any) -> Steps:
         from rnnjax._src.data.table import queries
 
         return queries.steps(self, schema, chunk) if queries.is_table(schema, chunk) else super().steps(schema, chunk)

@@ -10,8 +10,21 @@ from collections.abc import Callable, Iterable, Iterator
 _MOST_LINES = 10_000  # in one quoted cell
 
 
+def _spaced(cells: list[str]) -> bool:
+    return any(cell[:1] == " " for cell in cells[1:])
+
+
+def without_prose(cells: list[str], delimiter: str) -> list[str]:
+    """Joins cells again where a space follows the delimiter, as one does in a sentence."""
+    joined = cells[:1]
+    for cell in cells[1:]:
+        joined[-1:] = [joined[-1] + delimiter + cell] if cell[:1] == " " and delimiter != "\t" else [joined[-1], cell]
+    return joined
+
+
 class Splitter:
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, delimiter: str, quoting: bool = True) -> None:
+        self._quoting = quoting and delimiter != " "
         self.delimiter, mark = delimiter, re.escape(delimiter)
         inside = '"(?:[^"]++|"")*+'
         cell = f'(?:{inside}"|(?!")[^{mark}\\n]*+)'
@@ -20,7 +33,7 @@ class Splitter:
 
     def strictly(self, text: str) -> list[str] | None:
         """The cells, if the quoting is proper."""
-        if '"' not in text or self.delimiter == " ":
+        if '"' not in text or not self._quoting:
             return text.split(self.delimiter)
         if not self._closed.fullmatch(text):
             return None
@@ -45,12 +58,18 @@ class Splitter:
     ) -> Iterator[tuple[int, list[str], bool]]:
         """Each record's line, its cells, and whether it had to be read literally.
 
-        A quoted cell may span lines, unless the first and a later one would each pass as a row by themselves.
+        A quoted cell may span lines, unless the first and most of the others would each pass as a row by themselves.
         """
         numbered, ahead = enumerate(lines, 1), collections.deque[tuple[int, str]]()
 
-        def stands_alone(line: str) -> bool:
-            return len(cells := self.literally(line, width, free)) == width and is_row(cells)
+        def stands_alone(line: str, first: str) -> bool:
+            cells = self.literally(line, width, free)
+            prose = _spaced(cells) and not _spaced(self.literally(first, width, free))
+            return len(cells) == width and not prose and is_row(cells)
+
+        def are_rows(parts: list[str]) -> bool:
+            first, *others = (stands_alone(line, parts[0]) for line in parts if line.strip())
+            return first and 2 * sum(others) > len(others)
 
         def continued(line: str) -> list[str] | None:
             parts = [line]
@@ -62,11 +81,7 @@ class Splitter:
                 parts.append(ahead[len(parts) - 1][1])
                 if '"' in parts[-1] and not self._open.fullmatch(text := "\n".join(parts)):
                     cells = self.strictly(text)
-                    if (
-                        cells is None
-                        or len(cells) != width
-                        or (stands_alone(line) and any(map(stands_alone, parts[1:])))
-                    ):
+                    if cells is None or len(cells) != width or are_rows(parts):
                         return None
                     for _ in parts[1:]:
                         ahead.popleft()

@@ -10,12 +10,13 @@ from rnnjax._src.data import splits
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.labels import class_numbers, fit_classes
 from rnnjax._src.data.prepared import Prepared, Writer, prepared
-from rnnjax._src.data.schema import Goal, Scaler, Schema, TextColumns
+from rnnjax._src.data.schema import Goal, Scaler, Schema
 from rnnjax._src.data.source import SOURCES, Dataset, Query, require_examples
 from rnnjax._src.data.text import ragged
 from rnnjax._src.data.text.layouts import DocumentLayout, as_digits, border_mark, storage_type
-from rnnjax._src.data.text.records import DOCUMENTS, Block, Records, is_number
-from rnnjax._src.data.text.spec import TextSpec, text_schema, tokenizer_of
+from rnnjax._src.data.text.records import DOCUMENTS, Block, Records
+from rnnjax._src.data.text.rows import is_number
+from rnnjax._src.data.text.spec import text_schema, tokenizer_of
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
@@ -25,22 +26,26 @@ if TYPE_CHECKING:
 
 
 def _with_labels(records: Records) -> Iterator[Block]:
-    missing = 0
+    missing = empty = 0
     for texts, labels in records.blocks():
-        missing += labels.count("")
+        missing, empty = missing + labels.count(""), empty + texts.count("")
         yield list(itertools.compress(texts, labels)), list(filter(None, labels))
     if missing:
         note(f"{records.origin}: {missing:,} rows have no label and are left out.")
+    if empty:
+        note(f"{records.origin}: {empty:,} rows have no text.")
 
 
 def _typed(labels: list[str], origin: str, numeric: bool) -> np.ndarray:
-    """Numbers for a regression. Classes are integers where all are written as such."""
+    """Numbers for a regression. Classes are integers or booleans where all are written as such."""
     if numeric:
         for label in itertools.filterfalse(is_number, labels):
             raise DataError(
                 f"{origin}: the label {label!r:.60} is not a number. For classes, set task.type: classification."
             )
         return np.array(list(map(float, labels)))
+    if set(labels) <= {"True", "False"}:
+        return np.array([label == "True" for label in labels], bool)
     whole = all(
         len(each) < 19 and each.removeprefix("-").isdecimal() and str(int(each)) == each for each in set(labels)
     )
@@ -48,10 +53,9 @@ def _typed(labels: list[str], origin: str, numeric: bool) -> np.ndarray:
 
 
 @SOURCES.add("documents")
-class DocumentsSpec(TextSpec):
+class DocumentsSpec(ragged.RaggedSpec):
     text: ragged.ColumnKey = None
     label: ragged.ColumnKey = None
-    delimiter: ragged.Delimiter = None
     max_length: Count = 512
     min_count: Count = 2  # so that training meets the id of unknown words
 
@@ -80,9 +84,7 @@ class DocumentsSpec(TextSpec):
             )
 
     def _build(self, writer: Writer, sources: Mapping[str, Any], goal: Goal) -> dict[str, Any]:
-        main = Records(
-            sources["train"], DOCUMENTS, TextColumns(delimiter=self.delimiter, first=self.text, second=self.label)
-        )
+        main = Records(sources["train"], DOCUMENTS, self.columns(self.text, self.label))
         origin, numeric = main.origin, goal.kind == "regression"
         labels = _typed([label for _, block in _with_labels(main) for label in block], origin, numeric)
         shares = self.shares(sources, len(labels), ragged.MOST_HELD_OUT)

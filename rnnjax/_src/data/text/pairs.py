@@ -19,7 +19,7 @@ from rnnjax._src.data.text import ragged
 from rnnjax._src.data.text.layouts import PairLayout, border_mark, storage_type
 from rnnjax._src.data.text.reading import is_path, lines_of
 from rnnjax._src.data.text.records import PAIRS, Block, Records, in_blocks
-from rnnjax._src.data.text.spec import TextSpec, TokenizerName, text_schema, tokenizer_of
+from rnnjax._src.data.text.spec import TokenizerName, text_schema, tokenizer_of
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
@@ -37,7 +37,7 @@ def _are_two_files(source: Any) -> bool:
 class AlignedFiles:
     """Line n of one file is the source of line n of the other."""
 
-    columns = TextColumns(delimiter=None, first=None, second=None)
+    columns = TextColumns()
 
     def __init__(self, names: Any) -> None:
         self._paths, self.origin = [existing(name) for name in names], " and ".join(map(str, names))
@@ -74,13 +74,12 @@ def _references(stored: np.ndarray) -> list[list[str]]:
 
 
 @SOURCES.add("pairs")
-class PairsSpec(TextSpec):
+class PairsSpec(ragged.RaggedSpec):
     path: Files = None  # type: ignore[assignment]
     val_path: Files = None  # type: ignore[assignment]
     test_path: Files = None  # type: ignore[assignment]
     source: ragged.ColumnKey = None
     target: ragged.ColumnKey = None
-    delimiter: ragged.Delimiter = None
     target_tokenizer: TokenizerName | None = None
     max_length: Count = 256
 
@@ -92,10 +91,18 @@ class PairsSpec(TextSpec):
     def paths(self, source: Any) -> list[Any] | None:
         return list(source) if _are_two_files(source) else super().paths(source)
 
+    def _same(self, source: str) -> str:
+        """Equal for sources that the model cannot tell apart."""
+        source = " ".join(source.split()) if self.tokenizer == "word" else source
+        return source.lower() if self.lowercase else source
+
     def _assign(self, main: Records | AlignedFiles, sources: Mapping[str, Any]) -> tuple[np.ndarray, splits.Shares]:
         import pandas as pd
 
-        hashes = [pd.util.hash_array(np.array(texts, object), categorize=False) for texts, _ in _complete(main)]
+        hashes = [
+            pd.util.hash_array(np.array(list(map(self._same, texts)), object), categorize=False)
+            for texts, _ in _complete(main)
+        ]
         keys = np.concatenate([np.zeros(0, np.uint64), *hashes])
         shares = self.shares(sources, len(keys), ragged.MOST_HELD_OUT)
         if self.split_by == "time":
@@ -123,7 +130,8 @@ class PairsSpec(TextSpec):
             counts[tokenizers[1].end] += (split[used] == 0).sum()
             for number, name in enumerate(splits.SPLITS[1:], 1):
                 lines = "".join(
-                    json.dumps([side[at] for side in sides]) + "\n" for at in np.flatnonzero(split == number)
+                    json.dumps([self._same(sides[0][at]), sides[1][at]]) + "\n"
+                    for at in np.flatnonzero(split == number)
                 )
                 writer.append(name, np.frombuffer(lines.encode(), np.uint8))
         if dropped or cut:
@@ -137,9 +145,7 @@ class PairsSpec(TextSpec):
         return AlignedFiles(source) if _are_two_files(source) else Records(source, PAIRS, columns)
 
     def _build(self, writer: Writer, sources: Mapping[str, Any], goal: Goal) -> dict[str, Any]:
-        main = self._open(
-            sources["train"], TextColumns(delimiter=self.delimiter, first=self.source, second=self.target)
-        )
+        main = self._open(sources["train"], self.columns(self.source, self.target))
         assigned, shares = self._assign(main, sources)
         if not len(assigned):
             raise DataError(f"{main.origin}: there is no pair with both a source and a target.")

@@ -1,22 +1,31 @@
 """Examples of unequal length, stored end to end: the common part of `documents` and `pairs`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
 from rnnjax._src.data.examples import Examples, Layout
 from rnnjax._src.data.prepared import Prepared, Writer
+from rnnjax._src.data.schema import TextColumns
 from rnnjax._src.data.splits import SPLITS
 from rnnjax._src.data.text.layouts import Buckets, bucket_numbers, choose_buckets
 from rnnjax._src.data.text.records import Block
+from rnnjax._src.data.text.spec import TextSpec
 from rnnjax._src.data.text.tokenizer import Ragged
 from rnnjax._src.spec.base import Natural
 
 MOST_HELD_OUT = 10_000  # examples
 ColumnKey = str | Natural | None
-Delimiter = Annotated[str, Field(min_length=1, max_length=1)] | None
+
+
+class RaggedSpec(TextSpec):
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    quotes: Literal["auto", "trust", "text"] = "auto"
+
+    def columns(self, first: str | int | None, second: str | int | None) -> TextColumns:
+        return TextColumns(delimiter=self.delimiter, first=first, second=second, quotes=self.quotes)
 
 
 def dealt(blocks: Iterable[Block], assigned: np.ndarray | str) -> Iterator[tuple[list[str], list[str], np.ndarray]]:

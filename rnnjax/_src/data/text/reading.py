@@ -21,11 +21,22 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def _below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, unless they lead in a circle. Hidden files are left out."""
+    if (real := folder.resolve()) not in above:
+        for each in folder.iterdir():
+            if each.name[0] != ".":
+                yield from _below(each, (*above, real)) if each.is_dir() else [each]
+
+
 def files_of(source: Any) -> list[Path]:
     """A file, the files below a folder, or those that match a pattern."""
     path = Path(source).expanduser()
     if path.is_dir():
-        found = [each for each in path.rglob("*") if not any(part[0] == "." for part in each.relative_to(path).parts)]
+        try:
+            found = list(_below(path, ()))
+        except OSError as error:
+            raise DataError(f"{error.filename}: cannot list it: {error.strerror}.") from None
     else:
         found = [Path(each) for each in glob.glob(str(path), recursive=True)] if not path.exists() else []
         found = found or [existing(source)]

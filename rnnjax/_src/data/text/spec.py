@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 from rnnjax._src.data.prepared import Builder, Prepared, prepared
 from rnnjax._src.data.schema import Goal, Scaler, Schema, Vocabulary
-from rnnjax._src.data.source import FileSpec
+from rnnjax._src.data.source import FileSpec, Steps
 from rnnjax._src.data.text.reading import files_of, is_path
 from rnnjax._src.data.text.tokenizer import KINDS, Tokenizer, check_tokenizer, fit_vocabulary
 from rnnjax._src.spec.base import Count, invalid
@@ -60,14 +60,14 @@ class TextSpec(FileSpec):
             [keys, {split: list(map(str, each or ())) for split, each in paths.items()}, goal.kind, goal.vocab],
         )
 
-    def steps(self, schema: Schema, chunk: Any) -> np.ndarray:
+    def steps(self, schema: Schema, chunk: Any) -> Steps:
         texts = [chunk] if isinstance(chunk, str) else chunk
         if not (isinstance(texts, list | tuple) and texts and all(isinstance(each, str) for each in texts)):
             return super().steps(schema, chunk)
         ids, lengths = tokenizer_of(schema.vocabulary).encode(texts)
         if np.ptp(lengths) or not lengths[0]:
             raise DataError(f"stream: every text needs as many tokens, and some, but they have {lengths.tolist()}.")
-        return ids.reshape(len(texts), -1)
+        return Steps(ids.reshape(len(texts), -1))
 
 
 def tokenizer_of(vocabulary: Vocabulary | None) -> Tokenizer:
