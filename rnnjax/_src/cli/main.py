@@ -85,6 +85,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = commands[words[0]].parse_intermixed_args(words[1:])  # overrides may follow --out
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the result
+            if argv is None and words[0] == "train":  # the other imports take about as long as the compiler
+                from rnnjax._src.ops.native import build_meanwhile
+
+                build_meanwhile()
             from rnnjax._src.cli.commands import run_command
 
             result, text = run_command(words[0], arguments)

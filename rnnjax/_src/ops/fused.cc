@@ -139,13 +139,14 @@ void multiply_tile(const Left& left, const Right& right, Int depth, float* out, 
     UNROLL for (int j = 0; j < Vectors * kLanes; j += kLine) __builtin_prefetch(out + i * stride + j, 1);
   auto add_product = [&](int way) ALWAYS {
     Vec columns[Vectors];
-    UNROLL for (int j = 0; j < Vectors; ++j) columns[j] = in_register(load(b + j * kLanes));
+    UNROLL for (int j = 0; j < Vectors; ++j)
+      columns[j] = in_register(load(b + j / kVectors * right.panel_stride + j % kVectors * kLanes));
     UNROLL for (int i = 0; i < Rows; ++i)
       UNROLL for (int j = 0; j < Vectors; ++j) sums[way][i][j] += a[i * left.row_stride] * columns[j];
     a += left.k_stride, b += right.k_stride;
   };
   Int k = 0;
-  if constexpr (kWays > 1) {
+  if constexpr (kWays > 1 || Vectors > kVectors) {
     for (; count; --count) __builtin_prefetch(*wanted++, 0, 2);
     for (; k + 4 <= depth; k += 4) UNROLL for (int i = 0; i < 4; ++i) add_product(i % kWays);
   }
@@ -174,6 +175,18 @@ ALWAYS inline auto tile_for(Int rows, Int vectors) -> decltype(&multiply_tile<1,
 // opposite orders, so that each starts with the weights that the last left in cache.
 void multiply(Left left, Right right, Int rows, Int depth, Int columns, float* out, Int stride,
               bool accumulate = false, const Wanted& wanted = {}, Int step = 0) {
+  if (rows <= 2 && columns >= 2 * kPanel) {  // two panels at a time, or loads would outnumber multiply-adds
+    const Int pairs = columns / (2 * kPanel), quota = ceil_div(wanted.count, pairs);
+    const auto tile = rows == 1 ? multiply_tile<1, 2 * kVectors> : multiply_tile<2, 2 * kVectors>;
+    for (Int i = 0; i < pairs; ++i) {
+      const Int p = 2 * (step % 2 ? pairs - 1 - i : i), fetched = min(i * quota, wanted.count);
+      tile(left, {right.data + p * right.panel_stride, right.k_stride, right.panel_stride}, depth, out + p * kPanel,
+           stride, accumulate, nullptr, wanted.lines + fetched, min(quota, wanted.count - fetched));
+    }
+    right.data += 2 * pairs * right.panel_stride, out += 2 * pairs * kPanel;
+    if (columns %= 2 * kPanel) multiply(left, right, rows, depth, columns, out, stride, accumulate);
+    return;
+  }
   const Int tiles = ceil_div(rows, kRows), height = rows / tiles, taller = rows % tiles;
   const Int panels = ceil_div(columns, kPanel), blocks = ceil_div(depth, 256), block = ceil_div(depth, blocks);
   const Int quota = min(block, ceil_div(wanted.count, tiles * panels * blocks)), way = step % 2 ? -1 : 1;

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+import threading
 from pathlib import Path
 
 import filelock
@@ -42,6 +43,16 @@ def unavailable() -> str | None:
         note_once(f"the fused CPU kernel is off and the slower scan path runs, because {error}. {_REMEDY}")
         return str(error)
     return None
+
+
+def build_meanwhile() -> None:
+    """Starts a first build on another core. A failure is left for `unavailable` to report."""
+
+    def attempt() -> None:
+        with contextlib.suppress(BuildError, OSError):
+            load()
+
+    threading.Thread(target=attempt, name="rnnjax-build").start()
 
 
 def register(library: ctypes.CDLL) -> None:
