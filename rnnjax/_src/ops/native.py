@@ -9,8 +9,8 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
