@@ -8,6 +8,7 @@ from helpers import assert_same_params, config, hourly, sentences, sequences
 import rnnjax
 from rnnjax import ConfigError, DataError
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 TEXT = sentences(40)
 CONV = {"type": "conv1d", "size": 4, "width": 3}
 PANEL = pd.concat([hourly(rows, seed).assign(id=seed) for seed, rows in enumerate([70, 45, 58])], ignore_index=True)
@@ -61,13 +62,13 @@ def test_training_carries_the_state_until_a_restart():
 
 
 def test_the_carry_holds_what_a_window_cannot():
-    cycle = ["a" * 5 + "b" + "a" * 5 + "c"]
+    optimizer = {"lr": 0.02, "clip_norm": 1.0, "schedule": "cosine"}
     settings = config(
-        model=[{"type": "lstm", "size": 24}], optimizer={"lr": 0.02}, train={"steps": 600, "eval_every": 600}
+        model=[{"type": "lstm", "size": 24}], optimizer=optimizer, train={"steps": 400, "eval_every": 400}
     )
     settings["data"] = {"type": "text", "window": 5, "split": [0.9, 0.1]}
     carried, apart = (
-        rnnjax.train(settings, data=[cycle[0] * 600], overrides=[f"data.carry={carry}"]).summary["val"]["loss"]
+        rnnjax.train(settings, data=["aabaac" * 1200], overrides=[f"data.carry={carry}"]).summary["val"]["loss"]
         for carry in ("true", "false")
     )
     assert carried < apart / 2
