@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from rnnjax._src.data.examples import Batch, Layout, gather, in_shortest_bucket
@@ -48,13 +49,14 @@ def restarted(batch: Batch, fresh: Bool[Array, "..."]) -> Batch:
     return batch._replace(resets=resets.at[:, 0].set(resets[:, 0] | fresh))
 
 
-def carry_outline(network: Network, task: Task, batch: Batch, ctx: Context) -> ModelCarry:
-    """The shapes of the carry for batches of this shape."""
-    return jax.eval_shape(
+def blank_carry(network: Network, task: Task, batch: Batch, ctx: Context) -> ModelCarry:
+    """Zeros on the host, shaped like the carry for such a batch. A reset must follow."""
+    shapes = jax.eval_shape(
         lambda params, batch: task.forward(network.bind(params), batch, None, ctx.step_by_step())[1],
         network.shapes,
         batch,
     )
+    return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rnnjax._src.data.live_feed import live_loads
 from rnnjax._src.data.order import Order
 from rnnjax._src.data.pipeline import Feed, Load
 from rnnjax._src.engine.sharding import REPLICATED, ROWS, SLOTS, Placement
-from rnnjax._src.engine.step import Hyper, Learner, Reading, State, carry_outline
+from rnnjax._src.engine.step import Hyper, Learner, Reading, State, blank_carry
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Params
@@ -92,8 +92,7 @@ class Programs:
         if not examples.layout.carried:
             return {}
         ctx = self._learner(examples.layout).ctx
-        shapes = carry_outline(self.parts.network, self.parts.task, examples.outline(slots), ctx)
-        return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+        return blank_carry(self.parts.network, self.parts.task, examples.outline(slots), ctx)
 
     def training_carry(self, job: Job) -> ModelCarry:
         return self.blank_carry(job.dataset.splits["train"], self._training_feed(job).slots)

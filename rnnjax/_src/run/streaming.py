@@ -11,7 +11,7 @@ from jaxtyping import Array
 from rnnjax._src.data.examples import Batch
 from rnnjax._src.data.source import Steps
 from rnnjax._src.data.storage import fill_from_past
-from rnnjax._src.engine.step import carry_outline, restarted
+from rnnjax._src.engine.step import blank_carry, restarted
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Params
@@ -54,8 +54,7 @@ class Stream:
         self._fresh, self._known = np.ones(len(x), bool), np.zeros_like(x[:, :1])
         # Steps that do not yet fill a stride, and how many each row has.
         self._held, self._waiting = np.zeros((len(x), self._stride, *x.shape[2:]), x.dtype), np.zeros(len(x), np.int32)
-        shapes = carry_outline(self._parts.network, self._parts.task, Batch(self._held, None), self._ctx)  # type: ignore[arg-type]
-        self._carry = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+        self._carry = blank_carry(self._parts.network, self._parts.task, Batch(self._held, None), self._ctx)  # type: ignore[arg-type]
 
     def _run(self, x: np.ndarray, lengths: np.ndarray) -> tuple[Array, ModelCarry]:
         batch = Batch(x, lengths if self._stride > 1 else None)  # type: ignore[arg-type]
