@@ -36,7 +36,9 @@ class Candidate(NamedTuple):
 
 def kernels_of(machine: Result) -> list[tuple[str, str, bool]]:
     """(name in the table, kernel, in CUDA graphs). cuDNN synchronises its stream, which a graph cannot capture."""
-    ordered = sorted(machine["kernels"], key=lambda kernel: (kernel != "cudnn", kernel == "autodiff"))
+    ordered = sorted(
+        machine["kernels"], key=lambda kernel: (kernel not in ("persistent", "cudnn"), kernel == "autodiff")
+    )
     graphs = {kernel: machine["platform"] == "gpu" and kernel not in ("cudnn", "fused") for kernel in ordered}
     return [(each + " + graphs" * on, each, on) for each in ordered for on in (False, True)[: 1 + graphs[each]]]
 
@@ -115,6 +117,7 @@ def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--kernels", nargs="+", help="only these")
     parser.add_argument("--minutes", type=float, default=7.5, help="what does not fit is marked 'not run'")
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"))
     options, began = parser.parse_args(argv), time.monotonic()
@@ -122,6 +125,7 @@ def main(argv: list[str] | None = None) -> int:
         machine = worker.ask("machine", timeout=120)
     if "error" in machine:
         sys.exit(f"JAX does not start: {machine['error']}")
+    machine["kernels"] = [each for each in machine["kernels"] if each in (options.kernels or [each])]
     print(f"device: {machine['hardware']}" + ": no accelerator was found" * (machine["platform"] == "cpu"), flush=True)
 
     cases = machine["cases"][:: len(machine["cases"]) - 1 if options.small else 1]  # the first and the last, or all

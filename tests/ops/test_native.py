@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from rnnjax._src.ops import native
+from rnnjax._src.ops import libraries, native
 from rnnjax._src.spec.notes import note_once
 
 pytestmark = pytest.mark.skipif(not any(map(shutil.which, native.COMPILERS)), reason="needs a C++ compiler")
@@ -62,9 +62,9 @@ def test_source_flags_jaxlib_and_cpu_each_get_a_library_of_their_own(cache, monk
     changes = [
         lambda: None,
         lambda: native.SOURCE.write_text('extern "C" int answer() { return 43; }'),
-        lambda: monkeypatch.setenv("CXX", f"{native.compile_command()[0]} -O1"),
-        lambda: monkeypatch.setattr(native.jaxlib.version, "__version__", "0.0"),
-        lambda: monkeypatch.setattr(native, "cpu_identity", lambda: "another"),
+        lambda: monkeypatch.setenv("CXX", f"{native.recipe().compiler[0]} -O1"),
+        lambda: monkeypatch.setattr(libraries.jaxlib.version, "__version__", "0.0"),
+        lambda: monkeypatch.setattr(libraries, "cpu_identity", lambda: "another"),
     ]
     for count, change in enumerate(changes, 1):
         change()

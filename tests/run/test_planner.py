@@ -66,7 +66,7 @@ def test_when_the_rules_plan_cannot_run_the_others_are_timed(timed, monkeypatch)
 
 def test_fast_math_in_cxx_does_not_reach_the_kernel(monkeypatch):
     monkeypatch.setenv("CXX", f"{sys.executable} -Ofast -ffast-math")
-    assert [flag for flag in native.compile_command() if "fast" in flag][-1] == "-fno-fast-math"
+    assert [flag for flag in native.recipe().compiler if "fast" in flag][-1] == "-fno-fast-math"
 
 
 def test_a_damaged_cache_entry_is_timed_again(timed, tmp_path):

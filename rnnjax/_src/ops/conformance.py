@@ -40,6 +40,9 @@ CASES: dict[str, Problem] = {
     "gru-bfloat16": Problem(GRU(), 3, 2, 5, 6, layers=2, dtype="bfloat16"),
     "tanh-stacked-sharded": Problem(Elman("tanh"), 8, 5, 2, 5, layers=2, sharded=True, **_INTERRUPTED),
     "relu-bidirectional": Problem(Elman("relu"), 4, 5, 7, 5, directions=2, resets=True),
+    # Wide enough for a GPU to share the units between blocks.
+    "lstm-wide-interrupted": Problem(LSTM(), 11, 5, 3, 150, **_INTERRUPTED),
+    "gru-wide-reversed": Problem(GRU(), 37, 5, 3, 41, directions=2, lengths=True),
     # The linear kernels see only coefficients, so one cell stands for all.
     "mingru-bidirectional-sharded": Problem(MinGRU(), 8, 7, 3, 5, layers=2, directions=2, sharded=True, **_LINEAR),
     "mingru-one-step-vmapped": Problem(MinGRU(), 1, 1, 2, 3, vmapped=True),
@@ -222,8 +225,9 @@ def disagreement(
 
 def agrees(kernel: str, problem: Problem, device: Device, compiler_options: Options = None) -> str | None:
     """One quick check against the reference, on a small problem with the same features. Says what failed, or None."""
+    size = problem.size if kernel == "persistent" else min(problem.size, 8)  # that one is built for each size
     small = dataclasses.replace(
-        problem, batch=4, time=9, inputs=min(problem.inputs, 5), size=min(problem.size, 8),
+        problem, batch=4, time=9, inputs=min(problem.inputs, 5), size=size,
         layers=min(problem.layers, 2), platform=device.platform,
     )  # fmt: skip
     try:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from rnnjax._src.ops import linear
+from rnnjax._src.ops import linear, native, nvcc
 from rnnjax._src.ops.autodiff import Autodiff
 from rnnjax._src.ops.cudnn import Cudnn
 from rnnjax._src.ops.fused import Fused
 from rnnjax._src.ops.kernel import Kernel, Masks, Problem, StackCarry, StackWeights
 from rnnjax._src.ops.paired import Paired
+from rnnjax._src.ops.persistent import Persistent, build_for
 from rnnjax._src.ops.placement import on_local_rows, vary_together
 from rnnjax._src.ops.scan import Scan
 from rnnjax._src.ops.sequence import Seq
@@ -23,6 +24,7 @@ KERNELS: dict[str, Kernel] = {
     "autodiff": Autodiff(),
     "scan": Scan(),
     "fused": Fused(),
+    "persistent": Persistent(),
     "unrolled": Scan(unroll=8),
     "paired": Paired(),
     "wavefront": Wavefront(),
@@ -32,8 +34,15 @@ KERNELS: dict[str, Kernel] = {
     "chunked": linear.LinearScan(linear.chunked),
 }
 
-# `fused` runs only on a CPU. The other kernels are left to the planner, which first checks them on the device.
-_AUTO_ORDER = ("fused", "scan", "sequential", "autodiff")
+# The other kernels are left to the planner, which times them.
+_AUTO_ORDER = ("fused", "persistent", "scan", "sequential", "autodiff")
+
+
+def build_of(name: str, problem: Problem) -> str | None:
+    """Identifies the library behind a kernel that is compiled on this machine."""
+    if name == "persistent":
+        return nvcc.recipe(*build_for(problem.cell, problem.size)).identity()
+    return native.recipe().identity() if name == "fused" else None
 
 
 def choose_kernel(name: str, problem: Problem) -> str:

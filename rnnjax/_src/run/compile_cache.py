@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from rnnjax._src.ops.native import cpu_identity
+from rnnjax._src.ops.libraries import cpu_identity
 from rnnjax._src.spec.cache import cache_dir
 
 

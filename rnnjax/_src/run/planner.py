@@ -15,7 +15,8 @@ import jax
 
 from rnnjax._src.ops.conformance import agrees
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
-from rnnjax._src.ops.native import build_id, cpu_identity
+from rnnjax._src.ops.dispatch import build_of
+from rnnjax._src.ops.libraries import cpu_identity
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.config import ExecutionSpec
 from rnnjax._src.run.cost import trace_cost
@@ -147,7 +148,7 @@ class Planner:
             if kernel == "autodiff" and not plan.cuda_graphs:
                 continue  # it is the definition
             features = dataclasses.replace(problem, batch=1, time=1, inputs=1, size=1, layers=min(problem.layers, 2))
-            build = build_id() if kernel == "fused" else None
+            build = build_of(kernel, problem)
             file = _cache_file("checked", rules.devices[0].device_kind, kernel, build, features, plan.cuda_graphs)
             if file.exists():
                 continue

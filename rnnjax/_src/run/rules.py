@@ -28,7 +28,7 @@ MIN_SHARDED_SECONDS = 2e-3
 MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
 _LIKELIEST_FIRST = {
     "cpu": ("fused", "scan", "sequential", "chunked", "associative", "wavefront", "paired", "unrolled", "autodiff"),
-    "gpu": ("chunked", "associative", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
+    "gpu": ("cudnn", "chunked", "associative", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
 }
 
 
@@ -114,7 +114,10 @@ class Rules:
     def candidates(self) -> Iterator[Plan]:
         """The rule's plan, then the rest, likeliest first. Keys that the user has set stay as they are."""
         if self.platform == "gpu":  # these launch far fewer GPU kernels than a loop over time
-            yield self.plan(("cudnn", "associative"))
+            first = ("persistent", "cudnn", "associative")
+            yield self.plan(first)
+            if self.execution.cuda_graphs == "auto" and self.execution.kernel != "cudnn":
+                yield self.plan(first, cuda_graphs=True)
         yield self.plan()
         if self.platform == "cpu":
             yield from (self.plan(tile_scale=scale) for scale in (0.5, 4))
