@@ -4,28 +4,24 @@ python scripts/bench.py                          # updates, start-up and the par
 python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
 python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
 python scripts/bench.py corpus images            # 1 GB of pairs and 20,000 images, both generated
+python scripts/bench.py limits memory embedding shards growth    # docs/memory.md; needs 16 GB
 """
 
 import argparse
 import contextlib
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from benchmark import large_data
+from benchmark import large_data, process, scale
 from benchmark.report import draw_chart, figure, markdown
-from benchmark.worker import SCRIPTS, TUNED_ALLOCATOR, Worker, environment
+from benchmark.worker import CPU, SCRIPTS, TUNED_ALLOCATOR, Worker
 from benchmark.workloads import GATES, WORKLOADS, Workload
 
-CPU = {"JAX_PLATFORMS": "cpu"}
 # By column: the measurement, its arguments and its environment.
 CONTENDERS: dict[str, tuple[str, dict[str, Any], dict[str, str]]] = {
     "rnnjax": ("trainer", {}, {}),
@@ -113,49 +109,18 @@ def parallel(options: argparse.Namespace) -> dict[str, float]:
     return ms
 
 
-class Finished(NamedTuple):
-    seconds: float
-    output: str
-    peak_bytes: int  # resident, less the pages of mapped files; sampled every 20 ms, on Linux
-
-
-def _process(arguments: list[str], **variables: str) -> Finished:
-    settings = environment(**CPU, **variables)
-    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    began, peak, output, errors = time.perf_counter(), 0, None, ""
-    pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, *arguments], env=settings, stdout=pipe, stderr=pipe, text=True) as process:
-        while output is None:
-            with contextlib.suppress(OSError):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max(peak, 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                output, errors = process.communicate(timeout=0.02)
-    if process.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{errors}")
-    return Finished(time.perf_counter() - began, output, peak)
-
-
-def _trained(config: str, *overrides: str, **variables: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        done = _process(["-m", "rnnjax", "train", config, *overrides, "--out", folder, "--json"], **variables)
-    return {**json.loads(done.output), "seconds": done.seconds, "peak_bytes": done.peak_bytes}
-
-
 def startup(options: argparse.Namespace) -> dict[str, float]:
     """`tiny` from the shell: imports, compilation, training and, for rnnjax, its run directory."""
     loop = "from benchmark import peers, workloads; peers.torch_peer(workloads.WORKLOADS['tiny'], 'lstm').run({})"
     samples: dict[str, list[float]] = {"rnnjax, empty cache": [], "rnnjax": [], "PyTorch": []}
     for _ in range(min(options.rounds, 3)):
         with tempfile.TemporaryDirectory() as folder:
-            np.savez(f"{folder}/tiny.npz", **WORKLOADS["tiny"].training_data())  # type: ignore[arg-type]
-            config = WORKLOADS["tiny"].config("lstm", STARTUP_UPDATES)
-            config["data"]["path"] = f"{folder}/tiny.npz"
-            Path(folder, "tiny.yaml").write_text(json.dumps(config))
+            tiny = WORKLOADS["tiny"]
+            config = large_data.written(tiny.config("lstm", STARTUP_UPDATES), Path(folder), tiny.training_data())
             for name in ("rnnjax, empty cache", "rnnjax"):
-                command = ["-m", "rnnjax", "train", f"{folder}/tiny.yaml", "--out", f"{folder}/{name}"]
-                samples[name].append(_process(command, RNNJAX_CACHE_DIR=f"{folder}/cache").seconds)
-        samples["PyTorch"].append(_process(["-c", loop.format(STARTUP_UPDATES)]).seconds)
+                command = ["-m", "rnnjax", "train", config, "--out", f"{folder}/{name}"]
+                samples[name].append(process.finished(command, RNNJAX_CACHE_DIR=f"{folder}/cache").seconds)
+        samples["PyTorch"].append(process.finished(["-c", loop.format(STARTUP_UPDATES)]).seconds)
     seconds = {name: statistics.median(each) for name, each in samples.items()}
     title = f"tiny, {STARTUP_UPDATES:,} updates"
     rows = [{title: name, "s": figure(s), "of PyTorch": f"{s / seconds['PyTorch']:.2f}"} for name, s in seconds.items()]
@@ -166,7 +131,7 @@ def startup(options: argparse.Namespace) -> dict[str, float]:
 def accuracy(options: argparse.Namespace) -> dict[str, Any]:
     results, rows = {}, []
     for name in options.configs:
-        summary = results[name] = _trained(str(SCRIPTS.parent / "configs" / f"{name}.yaml"))
+        summary = results[name] = process.trained(str(SCRIPTS.parent / "configs" / f"{name}.yaml"))
         metric, split = ACCURACY[name], "test" if summary["test"] else "val"
         baselines = ", ".join(
             f"{key} {each[metric]:.4g}" for key, each in summary["baselines"].items() if metric in each
@@ -185,7 +150,9 @@ def _cold_and_warm(
     with tempfile.TemporaryDirectory() as folder:
         config = large_data.written(generate(Path(folder)), Path(folder))
         runs = {"empty cache": [], **warm}
-        results = {name: _trained(config, *each, RNNJAX_CACHE_DIR=f"{folder}/cache") for name, each in runs.items()}
+        results = {
+            name: process.trained(config, *each, RNNJAX_CACHE_DIR=f"{folder}/cache") for name, each in runs.items()
+        }
     rows = [
         {
             title: name,
@@ -217,6 +184,11 @@ def main() -> None:
         "accuracy": accuracy,
         "corpus": corpus,
         "images": images,
+        "limits": scale.limits,
+        "memory": scale.memory,
+        "embedding": scale.embedding,
+        "shards": scale.shards,
+        "growth": scale.growth,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")

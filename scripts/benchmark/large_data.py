@@ -48,6 +48,9 @@ def image_folder(folder: Path, count: int) -> dict[str, Any]:
     }
 
 
-def written(config: dict[str, Any], folder: Path) -> str:
+def written(config: dict[str, Any], folder: Path, arrays: Any = None) -> str:
+    if arrays is not None:
+        np.savez(folder / "data.npz", **arrays)
+        config = {**config, "data": {**config.get("data", {}), "path": str(folder / "data.npz")}}
     (folder / "config.yaml").write_text(json.dumps(config))
     return str(folder / "config.yaml")

@@ -1,14 +1,18 @@
 """The measurements. Each runs inside a worker process and returns plain values."""
 
+import ctypes
 import functools
+import gc
 import logging
 import math
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmark.peers import PEERS, Peer, program_bytes
+from benchmark.process import status_bytes
 from benchmark.workloads import Workload
 
 Result = dict[str, Any]
@@ -81,12 +85,79 @@ def candidate(workload: str, cell: str, seconds: float, **options: Any) -> Resul
         return {"unsupported": str(error)}
     with persistent_compilation():
         programs = Programs(job.parts, plan)
-        update = programs.updater(job, programs.init(job))
+        update = programs.updater(job)
         if not seconds:
             return {}
         guess = time_plan(job, programs, 1, samples=1)
         ms = 1e3 * time_plan(job, programs, math.ceil(seconds / 3 / guess))
     return {"ms": ms, "peak_bytes": program_bytes(update.program)}
+
+
+def _planned(config: dict[str, Any], data: Any) -> tuple[Any, Any]:
+    from rnnjax._src.run.assembly import build_job
+    from rnnjax._src.run.config import Config
+    from rnnjax._src.run.devices import find_devices
+    from rnnjax._src.run.planner import Planner
+
+    settings = Config.load(config)
+    job = build_job(settings, data)
+    planner = Planner(job, settings.execution, find_devices("auto"))
+    return job, planner.programs(planner.choose())
+
+
+def memory_growth(workload: str) -> Result:
+    """Of the resident set, from when everything is compiled to the peak of a few updates."""
+    from rnnjax._src.run.planner import time_plan
+
+    shape = Workload.named(workload)
+    job, programs = _planned(shape.config("lstm", 3), shape.data())
+    programs.init(job)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or training would reuse what the compiler has freed
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status_bytes("VmRSS")
+    time_plan(job, programs, 1, samples=2)
+    return {"planned": programs.plan.memory["peak_bytes"], "measured": status_bytes("VmHWM") - before}
+
+
+def sharded_state(size: int) -> Result:
+    import jax
+
+    config = {
+        "data": {"type": "arrays", "split": [1.0]},
+        "model": [{"type": "dense", "size": size, "activation": "relu"}] * 3,  # the first only widens the input
+        "optimizer": {"type": "adagrad", "lr": 1e-4, "clip_weights": 0.005},
+        "train": {"batch_size": 8, "steps": 2},
+        "execution": {"mesh": {"data": 1, "fsdp": 4}},
+    }
+    job, programs = _planned(config, Workload(8, 1, 4, ()).data())
+    state, update = programs.init(job), programs.updater(job)
+    with programs.training_loads(job, range(3)) as loads:
+        for load in loads:
+            began = time.perf_counter()
+            state, _ = jax.block_until_ready(update(state, load))
+    ms, arrays = 1e3 * (time.perf_counter() - began), jax.tree.leaves((state.params, state.optimizer))
+    held = [sum(each.addressable_shards[at].data.nbytes for each in arrays) for at in range(4)]
+    return {"whole": sum(each.nbytes for each in arrays), "held": held, "resident": status_bytes("VmHWM"), "ms": ms}
+
+
+def sparse_adam(vocab: int, batch: int, time: int, size: int, updates: int = 20) -> Result:
+    import torch
+
+    table, lstm = torch.nn.Embedding(vocab, size, sparse=True), torch.nn.LSTM(size, 64, batch_first=True)
+    head = torch.nn.Linear(64, 1)
+    optimizers = [
+        torch.optim.SparseAdam(table.parameters()),
+        torch.optim.Adam([*lstm.parameters(), *head.parameters()], fused=True),
+    ]
+
+    def update() -> None:
+        head(lstm(table(torch.randint(vocab, (batch, time))))[0][:, -1]).square().mean().backward()
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+
+    return {"ms": 1e3 * statistics.median(_seconds(update) for _ in range(updates))}
 
 
 def conformance(kernel: str, case: str, cuda_graphs: bool) -> Result:

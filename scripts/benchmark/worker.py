@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 SCRIPTS = Path(__file__).parents[1]
+CPU = {"JAX_PLATFORMS": "cpu"}
 # glibc then keeps freed memory, which spares PyTorch the page faults of its temporary buffers.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000", "MALLOC_ARENA_MAX": "1"}
 

@@ -4,6 +4,7 @@ import optax
 import pytest
 
 from rnnjax._src.engine.optimizers import OPTIMIZERS
+from rnnjax._src.engine.sharding import Devices
 
 
 def optimizer(kind, **keys):
@@ -34,7 +35,7 @@ def test_updates_match_pytorch(kind, name, keys, clips):
     )
     for step in range(5):
         grads = {key: rng.normal(size=value.shape).astype("f4") for key, value in params.items()}
-        params, state = update(spec.values(5), step, grads, state, params)
+        params, state = update(spec.values(5), step, spec.clipped(spec.values(5), grads, Devices().norm), state, params)
         for key, tensor in tensors.items():
             tensor.grad = torch.tensor(grads[key])
         if clips:

@@ -34,7 +34,8 @@ def plain():
     [
         ({"mesh": {}}, {"devices": 4}),
         ({"mesh": {}, "residency": "stream", "micro_batch": 2, "kernel": "scan"}, {"devices": 4, "micro_batches": 2}),
-        ({"micro_batch": 2, "memory_limit": "1KiB"}, {"micro_batches": 5, "residency": "stream"}),
+        ({"micro_batch": 2, "residency": "stream"}, {"micro_batches": 5, "residency": "stream"}),
+        ({"time_chunk": 2}, {"time_chunk": 2}),
         ({"kernel": "wavefront"}, {"kernel": "wavefront"}),
         ({"kernel": "autodiff"}, {"kernel": "autodiff"}),
     ],

@@ -113,7 +113,8 @@ def test_real_timing_runs_the_real_program():
 @pytest.mark.parametrize("cpu_seconds, device", [(1e-5, "cpu"), (1e-2, "gpu")])
 def test_beside_a_gpu_the_cpu_is_taken_only_when_measured_faster(timed, monkeypatch, cpu_seconds, device):
     gpu = types.SimpleNamespace(platform="gpu", device_kind="mock", memory_stats=lambda: {"bytes_limit": 2**33})
-    monkeypatch.setattr(planner, "Programs", lambda parts, plan: plan)
+    monkeypatch.setattr(planner.Planner, "programs", lambda self, plan: plan)
+    monkeypatch.setattr(planner.Planner, "fitted", lambda self, plan, **_: plan)
     monkeypatch.setattr(planner, "time_plan", lambda job, plan, _: cpu_seconds if plan.device == "cpu" else 1e-3)
     chooser = planner_for(LONG, [gpu], execution={"mesh": {}})
     assert "unrolled + CUDA graphs on gpu" in [plan.label for plan in chooser.candidates()]

@@ -104,7 +104,7 @@ def test_running_out_of_memory_names_the_remedy(monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 GiB")
 
     monkeypatch.setattr(Updater, "__call__", exhausted)
-    with pytest.raises(rnnjax.TrainingError, match=r"9 GiB.*execution\.micro_batch"):
+    with pytest.raises(rnnjax.TrainingError, match=r"9 GiB.*execution\.memory_limit"):
         rnnjax.train(config(), data=MISLEADING)
 
 

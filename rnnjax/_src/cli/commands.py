@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnjax._src.cli.printing import score_table, to_csv
+from rnnjax._src.run import team
 from rnnjax._src.run.devices import split_cores
 from rnnjax._src.run.run import load
 from rnnjax._src.run.train import train
@@ -111,9 +112,22 @@ def _import(name: str) -> None:
 _COMMANDS = {"train": _train, "eval": _evaluate, "predict": _predict, "generate": _generate}
 
 
-def run_command(name: str, arguments: Namespace) -> Result:
+def _set_up_devices(arguments: Namespace) -> None:
+    if arguments.coordinator:
+        if not arguments.out:
+            raise ConfigError("--coordinator needs --out, the same directory for every process.")
+        team.join(arguments.coordinator, arguments.processes, arguments.process_id)
+    elif arguments.processes is not None or arguments.process_id is not None:
+        raise ConfigError("--processes and --process-id need --coordinator HOST:PORT, the address of process 0.")
+    else:
+        split_cores()
+
+
+def run_command(name: str, arguments: Namespace) -> Result | None:
+    """None in a process that another speaks for."""
     if name == "train":
-        split_cores()  # before a user's module can start JAX
+        _set_up_devices(arguments)  # before a user's module can start JAX
     for module in arguments.imports:
         _import(module)
-    return _COMMANDS[name](arguments)
+    result = _COMMANDS[name](arguments)
+    return result if team.leads() else None

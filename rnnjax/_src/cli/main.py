@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 
 from rnnjax._src.spec.errors import RnnjaxError, TrainingError, suggest
@@ -32,6 +33,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="like model.encoder.size=64")
     train.add_argument("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
     train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    several = train.add_argument_group("several processes", "Under Slurm's srun, the count and the id are its own.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0; starts jax.distributed")
+    several.add_argument("--processes", metavar="N", type=int, help="how many take part")
+    several.add_argument("--process-id", metavar="I", type=int, help="this one's number, from 0")
     evaluate = command("eval", "score a run on its own held-out data, or on a new file")
     evaluate.add_argument("run", metavar="DIR")
     evaluate.add_argument(
@@ -83,16 +88,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"rnnjax {__version__}")
         return 0
     arguments = commands[words[0]].parse_intermixed_args(words[1:])  # overrides may follow --out
+    if getattr(arguments, "coordinator", None):
+        _run_in_team(words[0], arguments, argv is None)
+    return _run(words[0], arguments, argv is None)
+
+
+def _run_in_team(command: str, arguments: argparse.Namespace, owns_process: bool) -> None:
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Gloo prints to the descriptor itself
+    try:
+        status = _run(command, arguments, owns_process)
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+    except Exception:
+        traceback.print_exc()
+        status = FAILED
+    if status == FAILED:  # at a normal exit JAX waits five minutes for the other processes, which may be gone
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _run(command: str, arguments: argparse.Namespace, owns_process: bool) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the result
-            if argv is None and words[0] == "train":  # the other imports take about as long as the compiler
+            if owns_process and command == "train":  # the other imports take about as long as the compiler
                 from rnnjax._src.ops.native import build_meanwhile
 
                 build_meanwhile()
             from rnnjax._src.cli.commands import run_command
 
-            result, text = run_command(words[0], arguments)
-        print(json.dumps(result) if arguments.json else text, flush=True)
+            output = run_command(command, arguments)
+        if output:
+            print(json.dumps(output[0]) if arguments.json else output[1], flush=True)
     except RnnjaxError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return FAILED if isinstance(error, TrainingError) else BAD_CALL

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     future: Float[Array, "batch origins horizon features"] | None = None  # inputs that are known ahead
     spread: Float[Array, "batch steps targets"] | None = None  # one unit of y, where each series has its own scale
     season_ago: Float[Array, "batch steps targets"] | None = None  # in a stream, y as of the last known season
+    offset: Int[Array, ""] | None = None  # in a chunk of time, the steps before it
 
 
 class Layout:
@@ -57,8 +58,11 @@ def gather(layout: Layout, arrays: dict[str, Array], starts: Int[Array, " batch"
     return batch if batch.mask is None else batch._replace(mask=batch.mask & real[:, None, None])
 
 
-def in_shortest_bucket(layout: Layout, batch: Batch, function: Callable[[Batch], T]) -> T:
-    """Calls `function` on the batch less most of its padding. All buckets are branches of one compiled program."""
+def in_shortest_bucket(layout: Layout, batch: Batch, function: Callable[[Batch], T], axis: str | None = None) -> T:
+    """Calls `function` on the batch less most of its padding. All buckets are branches of one compiled program.
+
+    Devices along the mesh's `axis` take the same branch, as they must if `function` lets them talk.
+    """
     if len(layout.buckets) < 2 or batch.lengths is None:
         return function(batch)
 
@@ -67,7 +71,7 @@ def in_shortest_bucket(layout: Layout, batch: Batch, function: Callable[[Batch],
         return function(batch._replace(x=batch.x[:, :inputs], y=y, mask=mask))
 
     needed = jnp.array([batch.lengths.max(), 0 if batch.mask is None else batch.mask.sum((1, 2)).max()])
-    too_short = (np.array(layout.buckets) < needed).any(1).sum()
+    too_short = (np.array(layout.buckets) < (jax.lax.pmax(needed, axis) if axis else needed)).any(1).sum()
     return jax.lax.switch(too_short, [functools.partial(cut, *bucket) for bucket in layout.buckets])
 
 

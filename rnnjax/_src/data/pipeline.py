@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import grain
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -14,6 +15,7 @@ from rnnjax._src.data.examples import PADDING, Examples
 from rnnjax._src.data.order import Order, order_of
 
 T = TypeVar("T")
+LOADS_AHEAD = 2
 
 
 class Load(NamedTuple):
@@ -33,6 +35,8 @@ class Feed:
     shards: int = 1
     streamed: bool = False
     seed: int | None = None
+    own: Sequence[int] | None = None  # the adjacent shards that this process feeds; all by default
+    read_ahead: bool = True
 
     @functools.cached_property
     def order(self) -> Order:
@@ -44,10 +48,22 @@ class Feed:
     def load_of(self, examples: Examples, index: Int[np.ndarray, "updates batch"]) -> Load:
         starts = np.full((self.capacity, self.slots), PADDING)
         starts[: len(index), : self.batch] = np.where(index == PADDING, PADDING, examples.starts[index])
-        arrays = None
+        arrays, own, each = None, self.own or range(self.shards), self.slots // self.shards
+        starts = starts[:, own[0] * each : (own[-1] + 1) * each]
         if self.streamed:
-            arrays, starts = examples.excerpt(starts, self.shards)
+            arrays, starts = examples.excerpt(starts, len(own))
         return Load(len(index), starts.astype(np.int32), arrays)
+
+    def outline(self) -> tuple[dict[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
+        """The shapes of the arrays and of the starts, over all processes."""
+        rows = self.capacity * self.slots * self.examples.layout.span
+        arrays = {
+            name: jax.ShapeDtypeStruct(
+                (rows if self.streamed else len(each), *each.shape[1:]), jax.dtypes.canonicalize_dtype(each.dtype)
+            )
+            for name, each in self.examples.arrays.items()
+        }
+        return arrays, jax.ShapeDtypeStruct((self.capacity, self.slots), np.int32)
 
     @contextlib.contextmanager
     def loads(self, borders: Sequence[int] | np.ndarray, place: Callable[[Load], T]) -> Iterator[Iterator[T]]:
@@ -56,6 +72,6 @@ class Feed:
             lambda at: place(self.load(borders[at], borders[at + 1]))
         )
         # grain's default would hold 500 loads in memory.
-        ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+        ahead = grain.ReadOptions(num_threads=int(self.read_ahead), prefetch_buffer_size=LOADS_AHEAD * self.read_ahead)
         with contextlib.closing(iter(dataset.to_iter_dataset(ahead))) as iterator:
             yield iterator

@@ -1,10 +1,13 @@
 """Where prepared arrays live, and how their source is recognised again."""
 
+import contextlib
 import hashlib
 import math
+import mmap
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -40,14 +43,45 @@ def chunks(rows: int, values_per_row: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
+def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Its rows, a few at a time. A read-only mapped file gives its pages back as they are passed."""
+    array, base = np.atleast_1d(array), array
+    while isinstance(base, np.ndarray):
+        base = base.base  # type: ignore[assignment]
+    for number, rows in enumerate(chunks(len(array), array[:1].size), 1):
+        yield np.ascontiguousarray(array[rows])
+        if isinstance(base, mmap.mmap) and not array.flags.writeable and number % 8 == 0:
+            base.madvise(mmap.MADV_DONTNEED)
+
+
+def write_npy(file: BinaryIO, array: np.ndarray) -> None:
+    header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    file.writelines(block.data for block in blocks(array))
+    file.flush()
+
+
+def is_large(array: np.ndarray) -> bool:
+    return array.nbytes > MAPPED_ABOVE_BYTES and array.dtype.isbuiltin == 1
+
+
+def set_aside(array: np.ndarray) -> np.ndarray:
+    """A copy for later. A large one goes to a nameless file, and takes no memory until it is read."""
+    if is_large(array):
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=cache_dir("data")) as file:
+            write_npy(file, array)
+            return np.memmap(file, array.dtype, "r", offset=file.tell() - array.nbytes, shape=array.shape)
+    return np.array(array)
+
+
 def fingerprint(arrays: Iterable[np.ndarray]) -> str:
     """A digest of the content, so that moving a file changes nothing and editing one value does."""
     digest = hashlib.sha256()
     for array in arrays:
         array = array.astype(str) if array.dtype == object else array
         digest.update(f"{array.dtype}{array.shape}".encode())
-        for rows in chunks(len(array), array[:1].size):
-            digest.update(np.ascontiguousarray(array[rows]).view(np.uint8).data)
+        for block in blocks(array):
+            digest.update(block.view(np.uint8).data)
     return digest.hexdigest()
 
 

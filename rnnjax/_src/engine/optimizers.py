@@ -1,6 +1,6 @@
 """Optimizers, built inside the step from traced values, so that one compiled program serves any learning rate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax
@@ -29,6 +29,7 @@ class OptimizerSpec(Spec):
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] | None = None  # 0, or 0.01 when exponential
 
     decoupled_decay: ClassVar[bool] = False
+    entrywise: ClassVar[bool] = True  # an entry's update depends on no other entry
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         """From gradients to the direction of the update, before the learning rate."""
@@ -67,22 +68,38 @@ class OptimizerSpec(Spec):
     def init(self, params: Params) -> dict[str, Array]:
         return self._flatten(self.descent(self.values(1), self.lr).init(params))
 
+    def owner(self, state_name: str) -> str | None:
+        """The parameter that an array of the state follows entry by entry, so that the two can be cut alike."""
+        return state_name.partition("/")[2] if self.entrywise else None
+
+    def for_sparse_rows(self, values: Values, step: Array) -> Values:
+        return values
+
+    def clipped(self, values: Values, grads: Params, norm: Callable[[Params], Array]) -> Params:
+        if "clip_value" in values:
+            grads = jax.tree.map(lambda grad: jnp.clip(grad, -values["clip_value"], values["clip_value"]), grads)
+        if "clip_norm" in values:
+            size, limit = norm(grads), values["clip_norm"]
+            grads = jax.tree.map(
+                lambda grad: jnp.where(size < limit, grad, grad / size * limit).astype(grad.dtype), grads
+            )
+        return grads
+
+    def bounded(self, values: Values, params: Params) -> Params:
+        if "clip_weights" not in values:
+            return params
+        return jax.tree.map(lambda p: jnp.clip(p, -values["clip_weights"], values["clip_weights"]), params)
+
     def update(
         self, values: Values, step: Array, grads: Params, state: dict[str, Array], params: Params
     ) -> tuple[Params, dict[str, Array]]:
-        if "clip_value" in values:
-            grads, _ = optax.clip(values["clip_value"]).update(grads, optax.EmptyState())  # type: ignore[assignment]
-        if "clip_norm" in values:
-            grads, _ = optax.clip_by_global_norm(values["clip_norm"]).update(grads, optax.EmptyState())  # type: ignore[assignment]
+        """`grads` are already clipped."""
         descent = self.descent(values, self.learning_rate(values, step))
         nested = jax.tree.map_with_path(
             lambda path, _: state[self.state_name(path)], jax.eval_shape(descent.init, params)
         )
         updates, nested = descent.update(grads, nested, params)
-        params = optax.apply_updates(params, updates)  # type: ignore[assignment]
-        if "clip_weights" in values:
-            params = jax.tree.map(lambda p: jnp.clip(p, -values["clip_weights"], values["clip_weights"]), params)
-        return params, self._flatten(nested)
+        return self.bounded(values, optax.apply_updates(params, updates)), self._flatten(nested)  # type: ignore[arg-type]
 
 
 OPTIMIZERS = Registry(OptimizerSpec, default="adam", open_to_users=True)
@@ -104,6 +121,10 @@ class Adam(OptimizerSpec):
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.scale_by_adam(values["b1"], values["b2"], values["eps"])
+
+    def for_sparse_rows(self, values: Values, step: Array) -> Values:
+        """PyTorch's SparseAdam adds eps before it corrects the bias."""
+        return {**values, "eps": values["eps"] / jnp.sqrt(1 - values["b2"] ** (step + 1))}
 
 
 @OPTIMIZERS.add("adamw")

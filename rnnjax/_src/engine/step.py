@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from rnnjax._src.data.examples import Batch, Layout, gather, in_shortest_bucket
+from rnnjax._src.data.examples import PADDING, Batch, Layout, gather, in_shortest_bucket
 from rnnjax._src.engine.optimizers import OptimizerSpec
+from rnnjax._src.engine.sharding import Devices
+from rnnjax._src.engine.sparse import Ids, Table
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Network, Params
+from rnnjax._src.ops.placement import FSDP
 from rnnjax._src.tasks.task import Task
 
 _INIT, _DROPOUT = 0, 1  # the two streams of the seed
@@ -67,31 +70,52 @@ class Learner:
     layout: Layout
     ctx: Context
     micro_batches: int = 1
-    axis: str | None = None  # the mesh axis over which batches are sharded
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    table: Table | None = None
     epoch: int = 1  # steps after which training's streams begin again
 
     def init(self, hyper: Hyper, given: Params | None = None) -> State:
         params = self.network.init(_stream(hyper, _INIT)) | (given or {})
+        if self.table:  # no update may ever reach some of its rows
+            params |= self.optimizer.bounded(hyper.optimizer, {self.table.name: params[self.table.name]})
         return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(self._trained(params)), {})
 
     def _trained(self, params: Params) -> Params:
         return {name: params[name] for name in self.network.trained}
 
-    def _on_batch(self, function: Callable[[Batch, Any], tuple[Any, Any]], reading: Reading) -> tuple[Any, ModelCarry]:
+    def touched(self, arrays: dict[str, Array], starts: Int[Array, "1 batch"]) -> Ids | None:
+        if self.table is None:
+            return None
+        return self.table.touched(gather(self.layout, arrays, starts[0]), starts[0] != PADDING, self.devices)
+
+    def _usable(self, stored: Params, arrays: dict[str, Array], starts: Array) -> tuple[Params, Ids | None]:
+        """The weights as the model reads them, and the rows to which a sparse table is cut down."""
+        params, ids = self.devices.whole(stored), self.touched(arrays, starts)
+        if self.table and ids is not None:
+            params[self.table.name] = self.table.rows(stored[self.table.name], ids)
+        return params, ids
+
+    def _on_batch(
+        self, function: Callable[[Batch, Any], tuple[Any, Any]], reading: Reading, ids: Ids | None
+    ) -> tuple[Any, ModelCarry]:
         """`function(batch, carry)` gives a result and the next carry, which is dropped unless the data is streams."""
         batch = gather(self.layout, reading.arrays, reading.starts[0])
+        if self.table and ids is not None:
+            batch = self.table.renumbered(batch, ids)
         if self.layout.carried:
             return function(restarted(batch, reading.fresh), reading.carry)
-        return in_shortest_bucket(self.layout, batch, lambda batch: function(batch, None)[0]), {}
+        axis = FSDP if self.devices.in_shards else None
+        return in_shortest_bucket(self.layout, batch, lambda batch: function(batch, None)[0], axis), {}
 
-    def _sums(self, params: Params, hyper: Hyper, reading: Reading, keys: Array) -> tuple[Any, ModelCarry]:
+    def _sums(
+        self, params: Params, ids: Ids | None, hyper: Hyper, reading: Reading, keys: Array
+    ) -> tuple[Any, ModelCarry]:
         """The summed loss, its weight, its gradients and new batch statistics; and the carry."""
         ctx = dataclasses.replace(self.ctx, keys=keys, rates=hyper.dropout)
 
         def loss(trained: Params, batch: Batch, carry: Any) -> tuple[Array, Any]:
             model = self.network.bind(params | trained, keys[0])
-            output, carry = self.task.forward(model, batch, carry, ctx)
-            total, weight = self.task.loss(output, batch)
+            (total, weight), carry = self.task.measured(self.task.loss, model, batch, carry, ctx)
             return total, (weight, self.network.read(model, self.network.statistics), carry)
 
         def sums(batch: Batch, carry: Any) -> tuple[Any, Any]:
@@ -99,22 +123,41 @@ class Learner:
             (total, (weight, statistics, carry)), grads = differentiated(self._trained(params), batch, carry)
             return (total, weight, grads, statistics), carry
 
-        return self._on_batch(sums, reading)
+        return self._on_batch(sums, reading, ids)
+
+    def _updated(
+        self, state: State, hyper: Hyper, grads: Params, params: Params, ids: Ids | None
+    ) -> tuple[Params, dict[str, Array]]:
+        optimizer, values, table = self.optimizer, hyper.optimizer, self.table
+        grads = optimizer.clipped(values, grads, self.devices.norm)
+        dense = {name: state.params[name] for name in grads if table is None or name != table.name}
+        trained, moments = optimizer.update(
+            values, state.step, {name: grads[name] for name in dense}, state.optimizer, dense
+        )
+        if table is None or ids is None:
+            return trained, moments
+        own = [name for name in state.optimizer if optimizer.owner(name) == table.name]
+        before = state.optimizer | {name: table.own_rows(state.optimizer[name], ids) for name in own}
+        values, name = optimizer.for_sparse_rows(values, state.step), table.name  # type: ignore[assignment]
+        rows, after = optimizer.update(values, state.step, {name: grads[name]}, before, {name: params[name]})
+        moments |= {each: table.with_rows(state.optimizer[each], ids, after[each]) for each in own}
+        return trained | {name: table.with_rows(state.params[name], ids, rows[name])}, moments
 
     def step(
         self, state: State, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, " batch"]
     ) -> tuple[State, Float[Array, " 2"]]:
         """One update on this device's part of a batch. Also returns the whole batch's summed loss and its weight."""
         # An example's key depends on its place in the whole batch, however the batch is divided.
-        places = jnp.arange(len(starts)) + (0 if self.axis is None else jax.lax.axis_index(self.axis) * len(starts))
+        places = jnp.arange(len(starts)) + self.devices.index() * len(starts)
         key = jax.random.fold_in(_stream(hyper, _DROPOUT), state.step)
         keys = jax.vmap(lambda place: jax.random.fold_in(key, place))(places)
-        trained, fresh = self._trained(state.params), jnp.full(len(starts), state.step % self.epoch == 0)
+        params, ids = self._usable(state.params, arrays, starts[None])
+        trained, fresh = self._trained(params), jnp.full(len(starts), state.step % self.epoch == 0)
         if self.layout.restart_every:  # in turn, so that every update sees about as many fresh starts
             fresh |= (state.step + places) % self.layout.restart_every == 0
 
         def part_sums(starts: Array, keys: Array, fresh: Array, carry: ModelCarry) -> tuple[Any, ModelCarry]:
-            return self._sums(state.params, hyper, Reading(arrays, starts[None], carry, fresh), keys)
+            return self._sums(params, ids, hyper, Reading(arrays, starts[None], carry, fresh), keys)
 
         def add_part(so_far: Any, part: Any) -> tuple[Any, ModelCarry]:
             sums, carry = part_sums(*part)
@@ -131,10 +174,12 @@ class Learner:
             )
             sums, carry = jax.lax.scan(add_part, zeros, parts)
             carry = jax.tree.map(lambda a: a.reshape(len(starts), *a.shape[2:]), carry)
-        total, weight, grads, statistics = self._over_devices(sums)
+        total, weight, grads, statistics = sums
+        total, weight, statistics = self.devices.summed((total, weight, statistics))
+        grads = self.devices.summed_gradients(grads)
         grads = jax.tree.map(lambda grad: (grad / jnp.where(weight > 0, weight, 1)).astype(grad.dtype), grads)
-        trained, optimizer = self.optimizer.update(hyper.optimizer, state.step, grads, state.optimizer, trained)
-        statistics = {name: each / self._over_devices(self.micro_batches) for name, each in statistics.items()}
+        trained, optimizer = self._updated(state, hyper, grads, params, ids)
+        statistics = {name: each / (self.devices.count * self.micro_batches) for name, each in statistics.items()}
         return State(state.step + 1, state.params | trained | statistics, optimizer, carry), jnp.stack([total, weight])
 
     def steps(
@@ -148,23 +193,26 @@ class Learner:
 
         return jax.lax.fori_loop(0, updates, body, (state, jnp.zeros((len(starts), 2), jnp.float32)))
 
-    def predict(self, params: Params, reading: Reading) -> tuple[Array, ModelCarry]:
+    def predict(self, stored: Params, reading: Reading) -> tuple[Array, ModelCarry]:
+        params, ids = self._usable(stored, reading.arrays, reading.starts)
         model = self.network.bind(params)
-        return self._on_batch(lambda batch, carry: self.task.predict(model, batch, carry, self.ctx), reading)
+        return self._on_batch(lambda batch, carry: self.task.predict(model, batch, carry, self.ctx), reading, ids)
 
-    def score(self, params: Params, reading: Reading) -> tuple[Any, ModelCarry]:
-        """The sums of the model, and of each baseline on the same targets."""
+    def score(self, stored: Params, reading: Reading) -> tuple[Any, ModelCarry]:
+        """The sums of the model, and of each baseline on the same targets; and the number of examples."""
+        task, (params, ids) = self.task, self._usable(stored, reading.arrays, reading.starts)
+
+        def measure(output: Array, batch: Batch) -> Any:
+            return task.sums(output, batch), {
+                name: task.sums(each, batch) for name, each in task.baselines(batch).items()
+            }
 
         def sums(batch: Batch, carry: Any) -> tuple[Any, Any]:
-            output, carry = self.task.forward(self.network.bind(params), batch, carry, self.ctx)
-            baselines = {name: self.task.sums(each, batch) for name, each in self.task.baselines(batch).items()}
-            return (self.task.sums(output, batch), baselines), carry
+            found, carry = task.measured(measure, self.network.bind(params), batch, carry, self.ctx)
+            return (*found, task.count(batch)), carry
 
-        found, carry = self._on_batch(sums, reading)
-        return self._over_devices(found), carry
-
-    def _over_devices(self, sums: Any) -> Any:
-        return sums if self.axis is None else jax.lax.psum(sums, self.axis)
+        found, carry = self._on_batch(sums, reading, ids)
+        return self.devices.summed(found), carry
 
 
 def _stream(hyper: Hyper, which: int) -> Array:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from rnnjax._src.nn.cells import BuiltInCell, Cell
-from rnnjax._src.nn.layer import uniform
+from rnnjax._src.nn.noise import uniform
 from rnnjax._src.ops import equations, linear_equations, variant_equations
 
 

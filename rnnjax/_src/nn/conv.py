@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
-from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate, uniform
+from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate
+from rnnjax._src.nn.noise import uniform
 from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Count
@@ -19,6 +20,8 @@ class Conv1D(Layer):
     A length n becomes ceil(n / stride). The carry is the last inputs, so chunks that are multiples of the stride
     give the same result as one pass. No tap reads across a reset.
     """
+
+    causal = True
 
     def __init__(self, inputs: int, spec: "Conv1DSpec", rngs: nnx.Rngs) -> None:
         self.outputs, self.activation = spec.size, spec.activation

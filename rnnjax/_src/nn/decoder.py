@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from rnnjax._src.nn.layer import Context, LayerSpec, uniform
+from rnnjax._src.nn.layer import Context, LayerSpec
 from rnnjax._src.nn.model import ModelCarry, Stack
+from rnnjax._src.nn.noise import uniform
 from rnnjax._src.nn.stepwise import Dense
 from rnnjax._src.ops.equations import matmul
 from rnnjax._src.ops.sequence import Seq

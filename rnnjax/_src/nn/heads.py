@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rnnjax._src.nn.layer import Context, uniform
+from rnnjax._src.nn.layer import Context
+from rnnjax._src.nn.noise import uniform
 from rnnjax._src.nn.stepwise import Dense
 from rnnjax._src.ops.equations import matmul
 

@@ -1,7 +1,6 @@
 """What every layer is given and must return."""
 
 import dataclasses
-import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Key
 from pydantic import AfterValidator
 
+from rnnjax._src.nn.noise import unit_noise
 from rnnjax._src.ops.kernel import Problem
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Registry, Spec, invalid
@@ -34,6 +34,9 @@ class Context:
     sharded: bool = False
     streaming: bool = False  # pooling then covers the chunks before this one too
     kernel: Callable[[str, Problem], str] = lambda layer, problem: "auto"
+    time_chunk: int | None = None  # the most steps whose activations are held at once
+    offset: Any = 0  # inside a chunk, the steps before it
+    skipped: int = 0  # inside a chunk, the layers that have already run on the whole sequence
 
     @property
     def training(self) -> bool:
@@ -47,10 +50,17 @@ class Context:
         return jax.vmap(lambda key: jax.random.fold_in(key, salt))(self.keys)
 
     def mask(self, site: str, shape: tuple[int, ...], draw: int = 0) -> Float[Array, "batch ..."]:
-        """A dropout mask of `shape` for each example, scaled so that its mean is 1."""
-        noise = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(self.keys_for(site, draw))
+        """A dropout mask of `shape` for each example, scaled so that its mean is 1. Of two axes, the first is time."""
+        skipped = self.offset if len(shape) > 1 else 0
+        noise = jax.vmap(lambda key: unit_noise(key, shape, skipped))(self.keys_for(site, draw))
         kept = 1 - self.rates[site]
         return (noise < kept).astype(jnp.float32) / kept
+
+    def chunks(self, seq: Seq) -> bool:
+        return self.time_chunk is not None and seq.values.shape[1] > self.time_chunk
+
+    def in_chunk(self, offset: Any, skipped: int = 0) -> "Context":
+        return dataclasses.replace(self, time_chunk=None, offset=offset, skipped=skipped)
 
     def branch(self, number: int) -> "Context":
         """For one of several parts that share a layer's name and rates, but must not share its masks."""
@@ -77,6 +87,7 @@ class Layer(nnx.Module):
 
     outputs: int
     mixes_time: ClassVar[bool] = True  # False when each step is mapped alone, so the layer can run after pooling
+    causal: bool = False  # True promises that chunks of steps, joined by the carry, equal one pass
 
     def __call__(self, seq: Seq, carry: Any, ctx: Context) -> tuple[Seq, Any]:
         raise NotImplementedError
@@ -124,10 +135,3 @@ def named(layers: Any, prefix: str = "") -> Any:
         return layers
     pairs = zip(layers, layer_names(layers, prefix), strict=True)
     return [{**layer, "name": name} if isinstance(layer, dict) else layer for layer, name in pairs]
-
-
-def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan: int) -> Array:
-    """Uniform within 1 / sqrt(fan), as in PyTorch, so that its learning rates carry over."""
-    bound = fan**-0.5
-    # Drawn flat: XLA compiles the generator several times faster for one axis.
-    return jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape)

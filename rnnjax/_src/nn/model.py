@@ -1,6 +1,7 @@
 """The layers of a config in order, with the task's pooling and output head."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rnnjax._src.nn.pooling import Pooling, pool, pool_onwards
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.stepwise import Dense
 from rnnjax._src.nn.user_module import UserModule
+from rnnjax._src.ops.chunks import scan_chunks
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.errors import ConfigError
 
@@ -39,12 +41,22 @@ class Stack(nnx.Module):
             layers[spec.name] = spec.build(inputs, rngs)
             inputs = layers[spec.name].outputs
         self.by_name, self.names, self.outputs = nnx.data(layers), tuple(layers), inputs
+        self.strides = {spec.name: spec.time_stride() for spec in specs}
 
     def layer(self, at: int) -> Any:
         return self.by_name[self.names[at]]
 
     def mixing(self) -> list[int]:
         return [at for at in range(len(self.names)) if self.layer(at).mixes_time]
+
+    def needing_whole(self, stop: int | None = None) -> int:
+        """How many of the first layers must see whole sequences. The others, up to `stop`, can run in chunks."""
+
+        def needs(layer: Any) -> bool:
+            counts_calls = jax.tree.leaves(nnx.state(layer, nnx.Any(nnx.RngState, nnx.BatchStat)))
+            return bool(counts_calls) or (layer.mixes_time and not layer.causal)
+
+        return max((at + 1 for at, name in enumerate(self.names[:stop]) if needs(self.by_name[name])), default=0)
 
     def run(self, part: slice, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, dict[str, Any]]:
         carried = {}
@@ -57,6 +69,8 @@ class Stack(nnx.Module):
                     f"model.{name}: a layer must return (seq.with_values(y), carry), with None for no carry."
                 )
             seq, carried[name] = result
+            if self.strides[name] > 1:
+                ctx = dataclasses.replace(ctx, offset=ctx.offset // self.strides[name])
             if seq.values.ndim != 3 or seq.values.shape[2] != layer.outputs:
                 raise ConfigError(
                     f"model.{name}: it must give [batch, time, {layer.outputs}], but gives {list(seq.values.shape)}. "
@@ -84,16 +98,32 @@ class Model(Stack):
 
     def features(self, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, ModelCarry]:
         """What the head reads. With pooling, it has one time step."""
+        if self.pooling is None:
+            return self.run(slice(ctx.skipped, None), seq, carry, ctx)
         # Pool after the last layer that mixes time: what follows then runs once a sequence, not once a step.
         last = max(self.mixing(), default=len(self.names) - 1)
-        seq, carried = self.run(slice(last + 1), seq, carry, ctx)
-        if self.pooling is not None and ctx.streaming:
-            carried["head"] = pool_onwards(seq, self.pooling, None if carry is None else carry["head"])
-            seq = Seq(carried["head"][0])
-        elif self.pooling is not None:
-            seq = self.pooled(last, seq, carried, self.pooling)
+        seq, carried = self._pooled_features(last, self.pooling, seq, carry, ctx)
         seq, later = self.run(slice(last + 1, None), seq, carry, ctx)
         return seq, carried | later
+
+    def _pooled_features(
+        self, last: int, how: Pooling, seq: Seq, carry: ModelCarry | None, ctx: Context
+    ) -> tuple[Seq, dict[str, Any]]:
+        first = self.needing_whole(last + 1) if ctx.chunks(seq) else last + 1
+        seq, carried = self.run(slice(first), seq, carry, ctx)
+        if ctx.streaming:
+            carried["head"] = pool_onwards(seq, how, None if carry is None else carry["head"])
+            return Seq(carried["head"][0]), carried
+        if first > last:
+            return self.pooled(last, seq, carried, how), carried
+
+        def chunk(before: Any, part: Seq, _: None, start: Any) -> tuple[Any, None]:
+            part, after = self.run(slice(first, last + 1), part, before[0], ctx.in_chunk(start))
+            return (after, pool_onwards(part._replace(resets=None), how, before[1])), None
+
+        stride = math.prod(self.strides[name] for name in self.names[first:])
+        (after, (pooled, _)), _ = scan_chunks(chunk, (carry, None), seq, None, ctx.time_chunk or 0, stride)
+        return Seq(pooled), carried | after
 
     def __call__(self, seq: Seq, carry: ModelCarry | None, ctx: Context) -> tuple[Seq, ModelCarry]:
         seq, carried = self.features(seq, carry, ctx)

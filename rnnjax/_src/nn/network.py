@@ -11,6 +11,7 @@ from jaxtyping import Array
 from rnnjax._src.nn.layer import LayerSpec
 from rnnjax._src.nn.model import Ends, Model
 from rnnjax._src.nn.recurrent import Recurrent
+from rnnjax._src.nn.stepwise import Dense, EmbeddingSpec
 from rnnjax._src.nn.user_module import BoundModuleSpec, UserModule
 from rnnjax._src.spec.errors import ConfigError
 
@@ -45,6 +46,10 @@ class Network:
         self.shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, _, leaf in stored}
         self.trained = [name for name, variable, _ in stored if isinstance(variable, nnx.Param)]
         self.statistics = [name for name, variable, _ in stored if isinstance(variable, nnx.BatchStat)]
+        self.sparse = f"{specs[0].name}/table" if isinstance(specs[0], EmbeddingSpec) and specs[0].sparse else None
+        parts = {**self._outline.by_name, "head": self._outline.head}
+        # These multiply by their weights' rows where those lie, so they need not be gathered.
+        self.takes_shards = {f"{name}/w" for name, part in parts.items() if type(part) is Dense}
 
     def given(self) -> Params:
         """The present weights of a user's module, from which training starts."""

@@ -1,5 +1,6 @@
 """A stack of recurrent layers, in one direction or both."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float
 from rnnjax._src.nn.cells import Cell, equations_of
 from rnnjax._src.nn.layer import Context, Layer
 from rnnjax._src.nn.pooling import last_valid
+from rnnjax._src.ops.chunks import run_stack_in_chunks
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.equations import Gated
 from rnnjax._src.ops.kernel import Masks, Problem, StackCarry
@@ -37,6 +39,7 @@ class Recurrent(Layer):
         self.name, self.inputs, self.size = name, inputs, size
         self.width, self.zoneout = width or size, zoneout
         self.depth, self.directions = layers, 1 + bidirectional
+        self.causal = not bidirectional
         self.outputs = self.width * self.directions
         for index, names in enumerate(self._cell_names()):
             for each in names:
@@ -67,7 +70,8 @@ class Recurrent(Layer):
             keep = ctx.mask(recurrent, (self.width,), draw) if ctx.drops(recurrent) else None
             if not self.zoneout:
                 return keep
-            return ZoneoutNoise(keep, jax.random.key_data(ctx.keys_for(f"{self.name}.zoneout", draw)))
+            keys = jax.random.key_data(ctx.keys_for(f"{self.name}.zoneout", draw))
+            return ZoneoutNoise(keep, keys, jnp.full(len(keys), ctx.offset), jnp.ones(len(keys), jnp.int32))
 
         if ctx.drops(recurrent) or (self.zoneout and ctx.training):
             keeps = tuple(
@@ -102,5 +106,6 @@ class Recurrent(Layer):
             sharded=ctx.sharded,
         )
         weights = tuple(tuple(each for _, each in layer) for layer in parts)
-        y, carry = run_stack(ctx.kernel(self.name, problem), problem, weights, seq, carry, masks)
+        run: Any = functools.partial(run_stack_in_chunks, size=ctx.time_chunk or 0) if ctx.chunks(seq) else run_stack
+        y, carry = run(ctx.kernel(self.name, problem), problem, weights, seq, carry, masks)
         return seq.with_values(y), carry

@@ -42,6 +42,7 @@ class Residual(Layer):
         self.outputs, self.site = size, f"{name}.dropout"
         self.entry, self.norm = Dense(inputs, size, "linear", rngs), LayerNorm(size)
         self.blocks = nnx.List([Block(make_cell(), size, mlp, rngs) for _ in range(layers)])
+        self.causal = self.blocks[0].cell.causal
 
     def __call__(self, seq: Seq, carry: Any, ctx: Context) -> tuple[Seq, Any]:
         seq, carried = self.entry(seq.cleared(), None, ctx)[0], []

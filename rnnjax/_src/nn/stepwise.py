@@ -6,8 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate, uniform
+from rnnjax._src.nn.layer import LAYERS, Activation, Context, Layer, LayerSpec, activate
+from rnnjax._src.nn.noise import uniform
 from rnnjax._src.ops.equations import matmul
+from rnnjax._src.ops.placement import matmul_by_shard
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.ops.variant_equations import standardised
 from rnnjax._src.spec.base import Count, Rate
@@ -17,12 +19,13 @@ class Dense(Layer):
     mixes_time: ClassVar[bool] = False
 
     def __init__(self, inputs: int, size: int, activation: Activation, rngs: nnx.Rngs) -> None:
-        self.outputs, self.activation = size, activation
+        self.inputs, self.outputs, self.activation = inputs, size, activation
         self.w = nnx.Param(uniform(rngs, (inputs, size), inputs))
         self.b = nnx.Param(jnp.zeros(size, jnp.float32))
 
     def apply(self, x: Float[Array, "... inputs"], ctx: Context) -> Float[Array, "... size"]:
-        return activate(self.activation, matmul(x, self.w[...], ctx.dtype) + self.b[...])
+        multiply = matmul if len(self.w[...]) == self.inputs else matmul_by_shard
+        return activate(self.activation, multiply(x, self.w[...], ctx.dtype) + self.b[...])
 
     def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:
         return seq.with_values(self.apply(seq.values, ctx)), None
@@ -97,6 +100,7 @@ class Embedding(Layer):
 class EmbeddingSpec(LayerSpec):
     size: Count = 64
     vocab: Count | None = None  # the data's by default
+    sparse: bool = False  # only the rows that a batch touches are updated
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         return Embedding(inputs, self.size, rngs)

@@ -5,8 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from rnnjax._src.ops.equations import matmul
+
+FSDP = "fsdp"  # the mesh axis over which weights are cut
 
 
 def vary_together(tree: Any) -> Any:
@@ -35,3 +41,13 @@ def on_local_rows(function: Callable[[Any, Any], Any], weights: Any, rows: Any) 
     sharded = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(mesh.explicit_axes))
     weights, rows = jax.reshard(weights, NamedSharding(mesh, P())), jax.reshard(rows, NamedSharding(mesh, by_row))
     return sharded(function, in_specs=(P(), by_row), out_specs=by_row)(weights, rows)
+
+
+def matmul_by_shard(x: Float[Array, "... inputs"], w: Float[Array, "own outputs"], dtype: str) -> Array:
+    """x W, where each device along FSDP has its own x and some rows of W. Whichever is smaller travels."""
+    rows, devices = x.reshape(-1, x.shape[-1]), jax.lax.axis_size(FSDP)
+    if len(rows) * sum(w.shape) > w.size:
+        return matmul(x, jax.lax.all_gather(w, FSDP, tiled=True)[: x.shape[-1]], dtype)
+    rows = jnp.pad(rows, ((0, 0), (0, devices * len(w) - x.shape[-1])))
+    partial = matmul(jax.lax.all_to_all(rows, FSDP, split_axis=1, concat_axis=0, tiled=True), w, dtype)
+    return jax.lax.psum_scatter(partial, FSDP, tiled=True).reshape(*x.shape[:-1], -1)

@@ -78,6 +78,11 @@ class ZoneoutNoise(NamedTuple):
 
     keep: Array | None
     keys: Array  # raw key data, a row for each example
+    first: Array  # the place in the whole sequence of this call's first step, for each example
+    way: Array  # 1, or -1 where the sequence has been reversed
+
+    def from_step(self, step: Any, turn: bool = False) -> "ZoneoutNoise":
+        return self._replace(first=self.first + self.way * step, way=-self.way if turn else self.way)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +108,7 @@ class Zoneout:
                 key = jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), time * len(olds) + part)
                 return jax.random.bernoulli(key, self.rate, olds[part].shape[1:])
 
-            return self.rate if noise is None else jax.vmap(draw)(noise.keys, times)
+            return self.rate if noise is None else jax.vmap(draw)(noise.keys, noise.first + noise.way * times)
 
         pairs = enumerate(zip(olds, jax.tree.leaves(new), strict=True))
         mixed = [(share := held(part)) * old + (1 - share) * now for part, (old, now) in pairs]

@@ -1,8 +1,10 @@
 """Builds the parts that a config describes, and hands each only what it needs."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from rnnjax._src.data.order import steps_per_epoch
@@ -30,6 +32,10 @@ class Parts:
     network: Network
     optimizer: OptimizerSpec
     precision: str
+
+    @functools.cached_property
+    def optimizer_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return jax.eval_shape(self.optimizer.init, {name: self.network.shapes[name] for name in self.network.trained})
 
 
 @dataclasses.dataclass(frozen=True)

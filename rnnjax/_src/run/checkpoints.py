@@ -8,22 +8,26 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
-from rnnjax._src.data.storage import fingerprint
+from rnnjax._src.data.storage import fingerprint, is_large, write_npy
 from rnnjax._src.spec.errors import RunError, TrainingError
 from rnnjax._src.spec.files import write_json
 from rnnjax._src.spec.notes import note
 
 KEPT = 2  # the latest, and one to fall back on
 _SEAL = "files.json"  # a digest of each file, so that damage is named even where orbax would not notice it
+_LARGE = "large"  # a folder of .npy files. orbax would copy such arrays whole, twice over, to write or read them
 Arrays = dict[str, np.ndarray]
 
 
@@ -39,6 +43,33 @@ def _manifest(step: int, arrays: Arrays, progress: dict[str, Any]) -> dict[str, 
     checksums = {name: fingerprint([np.atleast_1d(array)]) for name, array in arrays.items()}
     body = {"step": step, "progress": progress, "checksums": checksums}
     return {**body, "checksum": hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()}
+
+
+class _NpyHandler(ocp.CheckpointHandler):
+    """Blocks until the files are written, so that the arrays need no copy."""
+
+    def save(self, directory: Any, args: "_NpySave") -> None:
+        os.makedirs(directory, exist_ok=True)
+        for name, array in args.arrays.items():
+            with open(Path(directory, f"{name}.npy"), "wb") as file:
+                write_npy(file, array)
+
+    def restore(self, directory: Any, args: Any = None) -> Arrays:
+        files = Path(directory).glob("*.npy")
+        return {file.stem: np.asarray(np.load(file, mmap_mode="r", allow_pickle=False)) for file in files}
+
+
+@ocp.args.register_with_handler(_NpyHandler, for_save=True, for_restore=True)
+@dataclasses.dataclass
+class _NpySave(ocp.args.CheckpointArgs):
+    arrays: Arrays
+
+
+def _alone() -> Any:
+    """Of a run's processes each reads by itself and one writes, so orbax must not wait for the others."""
+    own = jax.process_index()
+    alone: Any = {"primary_host": own, "active_processes": {own}, "barrier_sync_key_prefix": f"rnnjax{own}"}
+    return ocp.options.MultiprocessingOptions(**alone if jax.process_count() > 1 else {})
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -62,7 +93,7 @@ def _quiet() -> Iterator[None]:
 def _file_digests(step: Path) -> dict[str, str]:
     digests = {}
     for path in step.rglob("*"):
-        if path.is_file() and _SEAL not in path.name:
+        if path.is_file() and _SEAL not in path.name and path.suffix != ".npy":  # those have no other content
             with path.open("rb") as file:
                 digests[path.relative_to(step).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests
@@ -76,8 +107,11 @@ def _read(folder: Path, step: int) -> Snapshot:
             if found.get(name) != digest:
                 raise ValueError(f"{name} has changed")
     manifest = json.loads((folder / str(step) / "manifest" / "metadata").read_text())
-    with contextlib.closing(ocp.Checkpointer(ocp.StandardCheckpointHandler())) as reader:
-        arrays = {name: np.asarray(each) for name, each in reader.restore(folder / str(step) / "arrays").items()}
+    arrays = _NpyHandler().restore(folder / str(step) / _LARGE)
+    if arrays.keys() != manifest["checksums"].keys():
+        with contextlib.closing(ocp.StandardCheckpointHandler(multiprocessing_options=_alone())) as reader:
+            small = reader.restore(epath.Path(folder / str(step) / "arrays"))
+        arrays |= {name: np.asarray(each) for name, each in small.items()}
     if _manifest(step, arrays, manifest["progress"]) != manifest:
         raise ValueError("its checksums do not match")
     groups: dict[str, Arrays] = {"params": {}, "optimizer": {}, "best": {}, "carry": {}}
@@ -116,8 +150,10 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         self._remove_partial()
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(_quiet())
-        options = ocp.CheckpointManagerOptions(preservation_policy=ocp.checkpoint_managers.LatestN(KEPT))
+        kept = ocp.checkpoint_managers.LatestN(KEPT)
+        options = ocp.CheckpointManagerOptions(preservation_policy=kept, multiprocessing_options=_alone(), create=False)
         with self._reported():
+            self._folder.mkdir(exist_ok=True)
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def _remove_partial(self) -> None:
@@ -136,7 +172,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             ) from error
 
     def save(self, snapshot: Snapshot) -> None:
-        """Returns while the files are still being written. A failure is raised by a later call."""
+        """Returns once the arrays may change, while files are still being written. A later call raises a failure."""
         arrays = {  # orbax makes folders of its keys
             f"{group}.{name.replace('/', '.')}": array
             for group, members in snapshot.groups.items()
@@ -144,10 +180,14 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             if array.size  # orbax cannot save an empty one
         }
         manifest = _manifest(snapshot.step, arrays, snapshot.progress)
-        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest))
+        large = {name: array for name, array in arrays.items() if is_large(array)}
+        small = {name: np.array(array) for name, array in arrays.items() if name not in large}
+        items: dict[str, Any] = {"manifest": ocp.args.JsonSave(manifest)}
+        items |= {"arrays": ocp.args.StandardSave(small)} if small else {}
+        items |= {_LARGE: _NpySave(large)} if large else {}
         with self._reported():
             self._seal()
-            self._manager.save(snapshot.step, args=items, force=True)
+            self._manager.save(snapshot.step, args=ocp.args.Composite(**items), force=True)
         self._unsealed = snapshot.step
 
     def _seal(self) -> None:

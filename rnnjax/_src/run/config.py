@@ -13,6 +13,7 @@ from rnnjax._src.data.source import SOURCES, DataSpec
 from rnnjax._src.data.text import corpus, documents, pairs  # noqa: F401
 from rnnjax._src.engine.optimizers import OPTIMIZERS, Adam, OptimizerSpec
 from rnnjax._src.nn.layer import LAYERS, LayerSpec, layer_names, named
+from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import describe_module
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.spec.base import Count, Seed, Spec, invalid
@@ -78,14 +79,12 @@ def _known_kernel(name: str) -> str:
 
 class MeshSpec(Spec):
     data: Annotated[int, Field(ge=-1)] = -1  # devices that share each batch; -1 for all
-    fsdp: int = 1
+    fsdp: Count = 1  # devices that share the weights and their optimizer state, and each batch too
 
     @model_validator(mode="after")
     def _supported(self) -> "MeshSpec":
         if self.data == 0:
             raise invalid("data must be a number of devices, or -1 for all.", "data")
-        if self.fsdp != 1:
-            raise invalid("parameters are replicated, not sharded, so fsdp must be 1.", "fsdp")
         return self
 
 
@@ -97,6 +96,8 @@ class ExecutionSpec(Spec):
     cuda_graphs: Annotated[Any, PlainValidator(_auto_or_flag)] = "auto"
     steps_per_dispatch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
     micro_batch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
+    time_chunk: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
+    embedding: Literal["auto", "device", "host"] = "auto"  # where a sparse table lives
     residency: Literal["auto", "device", "stream"] = "auto"
     memory_limit: Annotated[Any, PlainValidator(_auto_or_bytes)] = "auto"
     mesh: MeshSpec = MeshSpec()
@@ -135,6 +136,19 @@ class Config(Spec):
                 f"With {self.data.type!r}, the task is {' or '.join(map(repr, self.data.tasks))}.",
                 "task",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _parts_can_be_cut(self) -> "Config":
+        sparse = isinstance(self.model[0], EmbeddingSpec) and self.model[0].sparse
+        if (sparse or self.execution.mesh.fsdp > 1) and not self.optimizer.entrywise:
+            raise invalid(
+                f"optimizer.type: {self.optimizer.type!r} may read whole arrays, but would see only parts under "
+                f"{'sparse: true' if sparse else 'execution.mesh.fsdp'}. Remove that, or use a built-in optimizer.",
+                "optimizer",
+            )
+        if self.execution.embedding == "host" and not sparse:
+            raise invalid("execution.embedding: only an embedding with sparse: true can stay on the host.", "execution")
         return self
 
     @classmethod

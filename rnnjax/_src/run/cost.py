@@ -15,20 +15,26 @@ from rnnjax._src.ops.native import TARGET, cores
 from rnnjax._src.run.assembly import Parts
 from rnnjax._src.spec.errors import ConfigError
 
+RECOMPUTING = 1.35  # a second forward pass
+
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
     problems: dict[str, Problem]  # by recurrent layer, for one example
     flops: float  # of an example's matmuls, forwards and backwards
     activation_bytes: float  # kept for an example's backward pass, roughly
-    parameters: int
+    parameters: int  # that an update touches
+    time: int  # the steps of an example
 
-    def step_seconds(self, platform: str, rows: int) -> float:
+    def step_seconds(self, platform: str, rows: int, micro_batches: int = 1, chunked: bool = False) -> float:
         """A guess, good to a small factor. It uses no clock, so a plan that follows from it is repeatable."""
         sequential = sum(each.time * each.layers * each.directions for each in self.problems.values())
-        if platform == "cpu":
-            return rows * self.flops / (60e9 * cores()) + sequential * 1e-6 + self.parameters * 3e-9 + 1e-5
-        return rows * self.flops / 20e12 + sequential * 2e-5 + 1e-4
+        if platform == "cpu":  # reading the weights at every step costs as much as a few more rows
+            work = (rows + 2 * (micro_batches - 1) * cores()) * self.flops / (60e9 * cores())
+            each, fixed = sequential * 1e-6 + self.parameters * 3e-9, 1e-5
+        else:
+            work, each, fixed = rows * self.flops / 20e12, sequential * 2e-5 + self.parameters * 2e-11, 1e-4
+        return (work + micro_batches * each) * (RECOMPUTING if chunked else 1) + fixed
 
 
 def _matmuls(jaxpr: Any, trips: int = 1) -> Iterator[tuple[int, int]]:
@@ -64,10 +70,12 @@ def trace_cost(parts: Parts, examples: Examples) -> Cost:
             )
         return task.loss(output, batch)
 
-    matmuls = list(_matmuls(jax.make_jaxpr(forward)(parts.network.shapes, examples.outline(1)).jaxpr))
+    shapes, example = parts.network.shapes, examples.outline(1)
+    matmuls = list(_matmuls(jax.make_jaxpr(forward)(shapes, example).jaxpr))
     return Cost(
         problems,
         flops=6.0 * sum(results * depth for results, depth in matmuls),
         activation_bytes=3.5 * sum(results for results, _ in matmuls) + examples.bytes_each,
-        parameters=sum(each.size for each in parts.network.shapes.values()),
+        parameters=sum(each.size for name, each in shapes.items() if name != parts.network.sparse),
+        time=max([example.x.shape[1], *(each.time for each in problems.values())]),
     )

@@ -4,9 +4,12 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import psutil
 
 from rnnjax._src.ops.native import cores
 from rnnjax._src.spec.errors import ConfigError
@@ -27,6 +30,13 @@ def find_devices(wanted: str) -> list[jax.Device]:
             f"execution.device: JAX finds no {wanted.upper()} here, only {jax.default_backend()}. {remedy}; "
             "make sure that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it, or set execution.device: auto."
         ) from None
+
+
+def mesh_devices(platform: str, processes: int) -> list[jax.Device]:
+    """Each process's devices are adjacent, so that its share of a batch is too."""
+    if processes == 1:
+        return jax.local_devices(backend=platform)
+    return sorted(jax.devices(platform), key=lambda device: (device.process_index, device.id))
 
 
 _cores_split = False
@@ -72,14 +82,29 @@ def unused_gpu(devices: list[jax.Device]) -> str | None:
     return None
 
 
+def container_room(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under the limit of this process's control group, and of each above it. Cached files give way."""
+    names = {"": ("memory.max", "memory.current"), "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes")}
+    with contextlib.suppress(OSError):
+        for _, controller, path in (
+            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
+        ):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents) if controller in names else ():
+                folder = root / "sys/fs/cgroup" / controller / group
+                with contextlib.suppress(OSError, ValueError):  # the limit is "max" when there is none
+                    limit, used = (int((folder / name).read_text()) for name in names[controller])
+                    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    cached = (
+                        counts.get(f"total_{key}", counts.get(key, 0)) for key in ("active_file", "inactive_file")
+                    )
+                    yield limit - used + sum(map(int, cached))
+
+
 def free_bytes(device: jax.Device) -> int:
     if stats := device.memory_stats():
         return int(stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0))
-    available = _proc_field("/proc/meminfo", "MemAvailable")
-    free = int(available.split()[0]) * 1024 if available else 2**32
-    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" when there is none
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return min(psutil.virtual_memory().available, *container_room(), sys.maxsize)
 
 
 def versions() -> dict[str, str]:

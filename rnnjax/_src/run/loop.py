@@ -12,18 +12,21 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from rnnjax._src.data.storage import blocks, set_aside
 from rnnjax._src.engine.step import State
+from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot
 from rnnjax._src.run.display import Display
 from rnnjax._src.run.history import History
-from rnnjax._src.run.programs import STATE, Placed, Programs
+from rnnjax._src.run.programs import Placed, Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.spec.errors import RnnjaxError, RunError, TrainingError
 from rnnjax._src.spec.notes import say
 
 CHECKPOINT_EVERY_S = 60.0
+CHECKPOINT_SHARE = 0.05  # of the time, at most, unless train.checkpoint_every is set
 
 
 def dispatch_borders(start: int, stop: int, size: int, intervals: list[int]) -> np.ndarray:
@@ -31,11 +34,6 @@ def dispatch_borders(start: int, stop: int, size: int, intervals: list[int]) -> 
     stops = [np.arange((start // every + 1) * every, stop, every) for every in intervals]
     fixed = np.unique(np.concatenate([[start, stop], *stops])).tolist()
     return np.concatenate([*(np.arange(a, b, size) for a, b in itertools.pairwise(fixed)), [stop]]).astype(int)
-
-
-def _to_host(arrays: dict[str, Array]) -> Arrays:
-    # A copy: on a CPU, NumPy would otherwise share the buffer that the next dispatch is given to overwrite.
-    return {name: np.array(array, copy=True) for name, array in arrays.items()}
 
 
 def _flat_name(path: Any) -> str:
@@ -59,9 +57,9 @@ def _restored(job: Job, programs: Programs, snapshot: Snapshot) -> State:
             blank[: job.batch] = groups["carry"][_flat_name(path)]
         return blank
 
-    carry = jax.tree.map_with_path(filled, programs.training_carry(job))
+    carry = jax.tree.map_with_path(filled, programs.blank_carry(programs.training_feed(job)))
     state = State(np.int32(snapshot.step), groups["params"], groups["optimizer"], carry)  # type: ignore[arg-type]
-    return programs.placement.put(jax.tree.map(np.copy, state), STATE)
+    return programs.placed_state(state)
 
 
 class Loop:
@@ -82,7 +80,13 @@ class Loop:
         return self.progress.step >= self.job.steps or (patience is not None and self.progress.stale >= patience)
 
     def chosen_params(self) -> Arrays:
-        return _to_host(self.state.params) if self.progress.last_is_best else self.best
+        """Ends training: the rest of the state is let go, and the weights are not copied."""
+        params = self._params() if self.progress.last_is_best else self.best
+        del self.state
+        return params
+
+    def _params(self) -> Arrays:
+        return self.programs.fetched(self.programs.homes.params, self.state.params)
 
     @contextlib.contextmanager
     def _timed(self, part: str) -> Iterator[None]:
@@ -90,15 +94,17 @@ class Loop:
         yield
         self.seconds[part] += time.perf_counter() - began - (self.programs.compile_s - compiled)
 
-    def run(self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None) -> None:
-        job, progress = self.job, self.progress
-        update = self.programs.updater(job, jax.block_until_ready(self.state))
-        every = job.checkpoint_every if writer else None
+    def run(self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None, saves: bool) -> None:
+        """A process that `saves` without a writer only helps the leading one to collect the state."""
+        job, progress, plan = self.job, self.progress, self.programs.plan
+        update, every = self.programs.updater(job), job.checkpoint_every if saves else None
+        queued = int(plan.read_ahead and plan.processes == 1)
+        jax.block_until_ready(self.state)
         borders = dispatch_borders(
             self.start, job.steps, self.programs.capacity(job), [job.eval_every, *filter(None, [every])]
         )
         step = saved_step = self.start
-        saved_at, last = time.monotonic(), False
+        save_at, last = time.monotonic() + CHECKPOINT_EVERY_S, False
         with self.programs.training_loads(job, borders) as loads, Display(self.start, job.steps, job.batch) as display:
             while not last:
                 with self._timed("train"):
@@ -106,24 +112,28 @@ class Loop:
                     if load and load.updates:
                         self.state, losses = update(self.state, load)
                         self._pending.append((load.updates, losses))
-                        self._collect(keep=1)  # one dispatch late, so that the device always has the next one queued
+                        self._collect(keep=queued)  # one dispatch late, so that the device always has the next one
                         step += load.updates
                         evaluate = step % job.eval_every == 0 or step == job.steps
                     else:  # live data is late, or has ended
                         evaluate = not (load or self._failure) and step > saved_step and step % job.eval_every != 0
-                    stopping = stop.signal is not None or load is None
-                    due = step % every == 0 if every else time.monotonic() - saved_at > CHECKPOINT_EVERY_S
-                    if stopping or evaluate or (due and writer):
+                    due = step % every == 0 if every else time.monotonic() > save_at
+                    if plan.processes > 1:
+                        signals, dues = zip(*team.exchange([stop.signal or 0, due]), strict=True)
+                        stop.signal, due = stop.signal or max(signals) or None, dues[0]
+                        stopping = any(signals) or load is None
+                    else:
+                        stopping = stop.signal is not None or load is None
+                    if stopping or evaluate or (due and saves):
                         self._collect(keep=0)
                 if evaluate:
                     self._evaluate(history)
                 last = stopping or self.finished
-                if writer:
-                    with self._timed("checkpoint"):
+                with self._timed("checkpoint"):
+                    if writer:
                         writer.check()
-                        if (due or last) and step > saved_step:
-                            writer.save(self._snapshot())
-                            saved_at, saved_step = time.monotonic(), step
+                    if saves and (due or last) and step > saved_step:
+                        save_at, saved_step = self._save(writer), step
                 if progress.step > self.start:
                     display.update(progress.step, progress.train_loss, self._val_loss, last)
         if self._failure:
@@ -136,7 +146,8 @@ class Loop:
     def _next(self, loads: Iterator[Placed]) -> Placed | None:
         with self._timed("input_wait"):
             try:
-                return next(loads, None)
+                # An empty load says that live data is late, which need not be so for the other processes.
+                return next((load for load in loads if load.updates or self.programs.plan.processes == 1), None)
             except RnnjaxError as error:
                 self._failure = error
                 return None
@@ -167,22 +178,29 @@ class Loop:
             if progress.step % job.eval_every:
                 progress.closing = metrics
             elif progress.validated(metrics):
-                self.best = _to_host(self.state.params)
+                self.best = {}  # first, or there would be two
+                self.best = {name: each if self.finished else set_aside(each) for name, each in self._params().items()}
         if history:
             history.add(record, (progress.step - self.start) * job.batch / self.seconds["train"])
 
     def require_finite(self, *groups: Arrays) -> None:
         """A loss is computed before its update, so a finite one does not vouch for the state after it."""
-        if not all(np.isfinite(array).all() for group in groups for array in group.values()):
+        if not all(np.isfinite(block).all() for group in groups for each in group.values() for block in blocks(each)):
             raise self._diverged("the weights or their optimizer state are", self.progress.step)
 
-    def _snapshot(self) -> Snapshot:
-        groups = {"params": _to_host(self.state.params), "optimizer": _to_host(self.state.optimizer)}
+    def _save(self, writer: CheckpointWriter | None) -> float:
+        """Returns when to save next."""
+        began, programs = time.monotonic(), self.programs
+        groups = {
+            "params": self._params(),
+            "optimizer": programs.fetched(programs.homes.optimizer, self.state.optimizer),
+        }
         self.require_finite(*groups.values())
         carry = {
-            _flat_name(path): np.array(each)[: self.job.batch]
+            _flat_name(path): programs.placement.fetch(each)[: self.job.batch]
             for path, each in jax.tree.leaves_with_path(self.state.carry)
         }
-        return Snapshot(
-            self.progress.step, {**groups, "best": self.best, "carry": carry}, dataclasses.asdict(self.progress)
-        )
+        if writer:
+            groups |= {"best": self.best, "carry": carry}
+            writer.save(Snapshot(self.progress.step, groups, dataclasses.asdict(self.progress)))
+        return began + max(CHECKPOINT_EVERY_S, (time.monotonic() - began) / CHECKPOINT_SHARE)

@@ -17,10 +17,13 @@ from rnnjax._src.ops.conformance import agrees
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
 from rnnjax._src.ops.dispatch import build_of
 from rnnjax._src.ops.libraries import cpu_identity
+from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job
-from rnnjax._src.run.config import ExecutionSpec
+from rnnjax._src.run.config import ExecutionSpec, MeshSpec
 from rnnjax._src.run.cost import trace_cost
-from rnnjax._src.run.devices import find_devices, versions
+from rnnjax._src.run.devices import find_devices, mesh_devices, versions
+from rnnjax._src.run.memory import Fitter, memory_limit, readings_of
+from rnnjax._src.run.memory_report import TooLarge
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.race import BUDGET_SHARE, Race
@@ -46,39 +49,91 @@ def _remember(file: Path, document: Any) -> None:
         write_json(file, document)
 
 
+def _distinct(plans: list[Plan]) -> list[Plan]:
+    return list({plan.label: plan for plan in plans}.values())
+
+
 def _for_live_data(execution: ExecutionSpec) -> ExecutionSpec:
     if execution.residency == "device":
         raise ConfigError("execution.residency: a grain dataset or an iterator is always streamed. Set it to auto.")
     updates = LIVE_STEPS_PER_DISPATCH if execution.steps_per_dispatch == "auto" else execution.steps_per_dispatch
-    return execution.model_copy(update={"residency": "stream", "steps_per_dispatch": updates})
+    # A load takes the batches that are ready, and processes could not agree on those.
+    return execution.model_copy(
+        update={"residency": "stream", "steps_per_dispatch": updates if team.size() == 1 else 1}
+    )
 
 
 class Planner:
+    """`devices` are this process's."""
+
     def __init__(self, job: Job, execution: ExecutionSpec, devices: list[jax.Device]) -> None:
         execution = _for_live_data(execution) if job.dataset.live else execution
-        self._job, self._execution = job, execution
-        cost = trace_cost(job.parts, job.dataset.splits["train"])
-        self._rules = {devices[0].platform: Rules(execution, cost, job.dataset.splits, job.batch, devices)}
-        self._home = self._rules[devices[0].platform]
+        self._job, self._execution, self._own = job, execution, {devices[0].platform: devices[0]}
+        cost, processes = trace_cost(job.parts, job.dataset.splits["train"]), team.size()
+        memory = min(team.exchange(memory_limit(execution, devices[0])))
+        mesh = devices if processes == 1 else mesh_devices(devices[0].platform, processes)
+        self._home = Rules(execution, cost, job.dataset.splits, job.batch, mesh, memory, processes)
+        self._rules = {self._home.platform: self._home}
         free = execution.kernel in ("auto", "scan", "autodiff") and execution.cuda_graphs is not True
-        if execution.device == "auto" and self._home.platform != "cpu" and free and execution.mesh.data == -1:
+        alone = execution.mesh == MeshSpec() and processes == 1
+        if execution.device == "auto" and self._home.platform != "cpu" and free and alone:
             with contextlib.suppress(ConfigError):  # JAX_PLATFORMS may leave the CPU out
-                self._rules["cpu"] = dataclasses.replace(self._home, devices=find_devices("cpu")[:1])
+                cpu = self._own["cpu"] = find_devices("cpu")[0]
+                self._rules["cpu"] = dataclasses.replace(self._home, devices=[cpu], memory=memory_limit(execution, cpu))
         self._faults: dict[str, str | None] = {}
+        self._programs: Programs | None = None
+
+    def programs(self, plan: Plan) -> Programs:
+        """With whatever planning has already compiled."""
+        self._programs = self._programs or Programs(self._job.parts, plan)
+        return self._programs.under(plan)
+
+    def fitted(self, plan: Plan, *, readings: bool = True, chunks_first: bool = False) -> Plan:
+        held_out = readings_of(self._job.dataset.splits) if readings else ()
+        return Fitter(self._rules[plan.device], self.programs(plan), held_out, self._job).fit(plan, chunks_first)
 
     def candidates(self) -> list[Plan]:
         """On the run's own device, and then the CPU's rule where the CPU may be chosen."""
         others = [rules.plan() for rules in self._rules.values() if rules is not self._home]
-        return list({plan.label: plan for plan in [*self._home.candidates(), *others]}.values())
+        return _distinct([*self._home.candidates(), *others])
 
     def resumed(self, stored: Plan) -> Plan:
         """The stored plan where it can still run, since another would round differently."""
-        if any((plan.hardware, plan.kernels) == (stored.hardware, stored.kernels) for plan in self.candidates()):
-            return stored
+        same = any(
+            (plan.hardware, plan.kernels, plan.processes) == (stored.hardware, stored.kernels, stored.processes)
+            for plan in self.candidates()
+        )
+        if all(team.exchange(same)):
+            return self.fitted(stored)
         note(f"the stored plan ({stored.label}, {stored.hardware}) cannot run here. Results will differ by rounding.")
         return self.choose()
 
     def choose(self) -> Plan:
+        return self.fitted(self._fastest() if self._home.processes == 1 else self._leaders_rule())
+
+    def _leaders_rule(self) -> Plan:
+        """Nothing is timed: a candidate that failed in one process would leave the others waiting."""
+        with team.failing_together():
+            own = self._from_first_sound(self.candidates())[0]
+        plan = Plan.model_validate(team.exchange(own.model_dump())[0])
+        with team.failing_together():
+            if plan.kernels != own.kernels:
+                raise ConfigError(
+                    f"process 0 would use the kernel {plan.kernel}, and this one {own.kernel}. Install the same "
+                    "compilers everywhere, or set execution.kernel: scan."
+                )
+        return plan.but(reason="by rule, as in every run on several processes")
+
+    def _within_memory(self, plans: list[Plan]) -> list[Plan]:
+        """Where the first has to shrink, the rest take its sizes, and chunks of time become a candidate."""
+        first = self.fitted(plans[0], readings=False)
+        if first.label == plans[0].label:
+            return plans
+        sizes = first.model_dump(include={"micro_batch", "micro_batches", "time_chunk"})
+        chunked = [] if first.time_chunk else [self.fitted(plans[0], readings=False, chunks_first=True)]
+        return _distinct([first, *chunked, *(plan.but(**sizes) for plan in plans if plan.devices == first.devices)])
+
+    def _fastest(self) -> Plan:
         candidates, job, guess = self.candidates(), self._job, self._home.step_seconds
         ours = self._from_first_sound([plan for plan in candidates if plan.device == self._home.platform])
         best, rival, expected = ours[0], candidates[-1], job.steps * guess
@@ -88,17 +143,19 @@ class Planner:
         race_devices = rival.device != best.device and saving > self._trial_guess(best) + self._trial_guess(rival)
         race = Race(job.steps, self._measure, self._trial_guess, time.perf_counter, untimed=len(ours) - 1)
         if not race_kernels and not race_devices:  # nor is the cache read, so that a short run always repeats itself
-            return best.model_copy(update=self._account(best, race, expected))
+            return best.but(**self._account(best, race, expected))
 
+        ours = self._within_memory(ours)
+        best = ours[0]
         shapes, cost = sorted((name, each.shape) for name, each in job.parts.network.shapes.items()), self._home.cost
-        facts = ([(each.label, each.hardware) for each in candidates], cost.problems, cost.flops, shapes, job.batch)
+        facts = ([(each.label, each.hardware) for each in (*ours, rival)], cost.problems, cost.flops, shapes, job.batch)
         file = _cache_file("plan", *facts, job.parts.optimizer.type, self._execution, race_kernels)
         if (cached := self._recall(file, [*ours, rival])) is not None:
             return cached
         say(f"timing up to {(len(ours) if race_kernels else 1) + race_devices} ways to run this model...")
         best = race.run(ours) if race_kernels else best
         best = race.against(best, rival) if race_devices else best
-        best = best.model_copy(update=self._account(best, race, expected))
+        best = best.but(**self._account(best, race, expected))
         if race.seconds:
             chosen = {"label": best.label, "reason": best.reason, "step_ms": best.step_ms}
             _remember(file, {**chosen, "steps": job.steps if race.untimed else None})
@@ -142,17 +199,17 @@ class Planner:
         return self._faults[plan.label]
 
     def _disagreements(self, plan: Plan) -> Iterator[str]:
-        rules = self._rules[plan.device]
+        rules, device = self._rules[plan.device], self._own[plan.device]
         for layer, problem in rules.problems().items():
             kernel = plan.kernels[layer]
             if kernel == "autodiff" and not plan.cuda_graphs:
                 continue  # it is the definition
             features = dataclasses.replace(problem, batch=1, time=1, inputs=1, size=1, layers=min(problem.layers, 2))
             build = build_of(kernel, problem)
-            file = _cache_file("checked", rules.devices[0].device_kind, kernel, build, features, plan.cuda_graphs)
+            file = _cache_file("checked", device.device_kind, kernel, build, features, plan.cuda_graphs)
             if file.exists():
                 continue
-            fault = agrees(kernel, problem, rules.devices[0], CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
+            fault = agrees(kernel, problem, device, CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
             if fault is None:
                 _remember(file, {"kernel": kernel, "device": plan.hardware})
             else:
@@ -166,7 +223,9 @@ class Planner:
         if fault is None:
             updates = math.ceil(SAMPLE_SECONDS / self._rules[plan.device].step_seconds)
             try:
-                return time_plan(self._job, Programs(self._job.parts, plan), updates)
+                return time_plan(self._job, self.programs(self.fitted(plan, readings=False)), updates)
+            except TooLarge:
+                return None
             except Exception as error:  # a path that is new to a device can fail in any way, and there are others
                 fault = f"{plan.label} fails: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         note(f"{fault}, so it is not used.")
@@ -176,7 +235,7 @@ class Planner:
 def time_plan(job: Job, programs: Programs, updates: int, samples: int = SAMPLES) -> float:
     """Median seconds per update of the real program on real batches, with a state of its own."""
     state = programs.init(job)
-    update = programs.updater(job, state)
+    update = programs.updater(job)
     updates = min(updates, programs.capacity(job))
     taken = []
     with programs.training_loads(job, range(0, (samples + 2) * updates, updates), rehearsal=True) as loads:

@@ -1,6 +1,7 @@
 """A plan put into effect: the compiled programs, and the data placed for them."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import time
@@ -19,13 +20,12 @@ from rnnjax._src.engine.sharding import REPLICATED, ROWS, SLOTS, Placement
 from rnnjax._src.engine.step import Hyper, Learner, Reading, State, blank_carry
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import ModelCarry
-from rnnjax._src.nn.network import Params
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
 from rnnjax._src.run.assembly import Job, Parts
+from rnnjax._src.run.devices import find_devices, mesh_devices
+from rnnjax._src.run.homes import Home, Homes, touched_rows, written_back
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.tasks.task import Metrics
-
-STATE: Any = State(REPLICATED, REPLICATED, REPLICATED, ROWS)  # type: ignore[arg-type]
 
 
 class Placed(NamedTuple):
@@ -39,120 +39,214 @@ class Updater(NamedTuple):
 
     program: Any
     hyper: Hyper
+    placement: Placement
+    touched: Callable[..., Array] | None  # for a table on the host
 
     def __call__(self, state: State, load: Placed) -> tuple[State, Array]:
-        return self.program(state, self.hyper, load.arrays, load.starts, np.int32(load.updates))
+        inputs = (self.hyper, load.arrays, load.starts, np.int32(load.updates))
+        if self.touched is None:
+            return self.program(state, *inputs)
+        ids = np.asarray(self.touched(load.arrays, load.starts))
+        after, losses = self.program(touched_rows(state, ids, self.placement), *inputs)
+        return written_back(state, after, ids), losses
+
+
+@dataclasses.dataclass
+class _Compiled:
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    seconds: float = 0.0
 
 
 class Programs:
-    """Each program is compiled once per shape, ahead of its first call, so that compile time is counted apart."""
+    """Each program is compiled once, from shapes alone: its memory is known, and its time counted, before it runs."""
 
     def __init__(self, parts: Parts, plan: Plan) -> None:
-        self.parts, self.plan = parts, plan
-        self.placement = Placement(jax.local_devices(backend=plan.device)[: plan.devices])
-        self.compile_s = 0.0
-        self._streamed = plan.residency == "stream"
-        self._data_specs = (ROWS if self._streamed else REPLICATED, SLOTS)
-        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self.parts, self._compiled = parts, _Compiled()
+        self._adopt(plan)
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, self.homes = plan, Homes(self.parts, plan)
+        self.placement = Placement(mesh_devices(plan.device, plan.processes)[: plan.devices], plan.fsdp)
+        self._data_specs = (ROWS if plan.residency == "stream" else REPLICATED, SLOTS)
         self._resident: dict[int, tuple[dict[str, np.ndarray], dict[str, Array]]] = {}
 
-    def _learner(self, layout: Layout) -> Learner:
+    def under(self, plan: Plan) -> "Programs":
+        """Shares what is compiled."""
+        other = copy.copy(self)
+        other._adopt(plan)
+        return other
+
+    @property
+    def compile_s(self) -> float:
+        return self._compiled.seconds
+
+    def _learner(self, layout: Layout, time_chunk: int | None = None, **more: Any) -> Learner:
         parts, plan = self.parts, self.plan
         ctx = Context(
             dtype=parts.precision,
             platform=plan.device,
             sharded=plan.devices > 1,
             kernel=lambda layer, problem: plan.kernels[layer],
+            time_chunk=time_chunk,
         )
-        return Learner(parts.network, parts.task, parts.optimizer, layout, ctx, plan.micro_batches, self.placement.axis)
+        where: Any = {"devices": self.homes.devices, "table": self.homes.table}
+        return Learner(parts.network, parts.task, parts.optimizer, layout, ctx, **where, **more)
 
-    def _program(
-        self, method: str, layout: Layout, args: Any, specs: Any, out: Any, epoch: int = 1, **options: Any
+    def _compile(
+        self, name: Any, function: Any, args: Any, specs: Any, out: Any, by_shard: bool = True, **options: Any
     ) -> Any:
-        key = (method, layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)))
-        if key not in self._compiled:
+        """`name` tells functions apart that the plan's devices and the shapes do not."""
+        plan, shapes = self.plan, [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)]
+        where = (plan.device, plan.devices, plan.fsdp, plan.residency, plan.embedding, plan.cuda_graphs)
+        key = (name, *where, *plan.kernels.values(), *shapes)
+        if key not in self._compiled.programs:
             began = time.perf_counter()
-            if self.plan.cuda_graphs:
+            if plan.cuda_graphs:
                 options["compiler_options"] = CUDA_GRAPH_OPTIONS
-            learner = dataclasses.replace(self._learner(layout), epoch=epoch)
-            jitted = self.placement.jit(getattr(learner, method), specs, out, **options)
-            self._compiled[key] = jitted.lower(*args).compile()
-            self.compile_s += time.perf_counter() - began
-        return self._compiled[key]
+            jitted = self.placement.jit(function, specs, out, by_shard, **options)
+            self._compiled.programs[key] = jitted.lower(*args).compile()
+            self._compiled.seconds += time.perf_counter() - began
+        return self._compiled.programs[key]
 
     def _place(self, examples: Examples, load: Load) -> Placed:
-        starts = self.placement.put(load.starts, SLOTS)
+        starts = self.placement.put_own(load.starts, SLOTS)
         if load.arrays is not None:
-            return Placed(load.updates, self.placement.put(load.arrays, ROWS), starts)
+            return Placed(load.updates, self.placement.put_own(load.arrays, ROWS), starts)
         if id(examples.arrays) not in self._resident:  # holding the host's arrays keeps their id from being reused
             self._resident[id(examples.arrays)] = (examples.arrays, self.placement.put(examples.arrays))
         return Placed(load.updates, self._resident[id(examples.arrays)][1], starts)
 
-    def blank_carry(self, examples: Examples, slots: int) -> ModelCarry:
-        if not examples.layout.carried:
-            return {}
-        ctx = self._learner(examples.layout).ctx
-        return blank_carry(self.parts.network, self.parts.task, examples.outline(slots), ctx)
+    def _feed(self, examples: Examples, batch: int, rows: int, capacity: int = 1, seed: int | None = None) -> Feed:
+        plan = self.plan
+        streamed, slots = plan.residency == "stream", plan.devices * rows
+        return Feed(examples, batch, slots, capacity, plan.devices, streamed, seed, self.placement.own, plan.read_ahead)
 
-    def training_carry(self, job: Job) -> ModelCarry:
-        return self.blank_carry(job.dataset.splits["train"], self._training_feed(job).slots)
+    def training_feed(self, job: Job) -> Feed:
+        rows = self.plan.micro_batches * self.plan.micro_batch
+        return self._feed(job.dataset.splits["train"], job.batch, rows, self.capacity(job), job.order_seed)
 
-    def init(self, job: Job) -> State:
-        args = self.placement.put((job.hyper, job.parts.network.given()))
-        layout = job.dataset.splits["train"].layout
-        state = self._program("init", layout, args, (REPLICATED, REPLICATED), REPLICATED)(*args)
-        return state._replace(carry=self.placement.put(self.training_carry(job), ROWS))
+    def reading_feed(self, examples: Examples) -> Feed:
+        return self._feed(examples, self.plan.devices * self.plan.eval_batch, self.plan.eval_batch)
 
     def capacity(self, job: Job) -> int:
         """The most updates in a dispatch, which never runs past an evaluation."""
-        return min(self.plan.steps_per_dispatch, job.eval_every)
+        return 1 if self.plan.embedding == "host" else min(self.plan.steps_per_dispatch, job.eval_every)
 
-    def _training_feed(self, job: Job) -> Feed:
-        plan = self.plan
-        slots = plan.devices * plan.micro_batches * plan.micro_batch
-        examples = job.dataset.splits["train"]
-        return Feed(examples, job.batch, slots, self.capacity(job), plan.devices, self._streamed, job.order_seed)
+    def blank_carry(self, feed: Feed) -> ModelCarry:
+        if not feed.examples.layout.carried:
+            return {}
+        ctx = self._learner(feed.examples.layout).ctx
+        return blank_carry(self.parts.network, self.parts.task, feed.examples.outline(feed.slots), ctx)
+
+    def _touched(self, feed: Feed) -> Any:
+        """For a table on the host: the program that says which of its rows a batch needs."""
+        if self.plan.embedding != "host":
+            return None
+        layout = feed.examples.layout
+        return self._compile(layout, self._learner(layout).touched, feed.outline(), self._data_specs, REPLICATED)
+
+    def _outlines(self, homes: Any, feed: Feed) -> Any:
+        touched = self._touched(feed)
+        return jax.tree.map(lambda home: home.outline(touched.out_info.shape[0] if touched else 0), homes)
+
+    def _state_homes(self) -> Any:
+        return State(Home((), np.int32), self.homes.params, self.homes.optimizer, {})  # type: ignore[arg-type]
+
+    def init(self, job: Job) -> State:
+        """Each device computes only its own shards."""
+        feed, homes = self.training_feed(job), self._state_homes()
+        init = self._learner(feed.examples.layout).init
+        args = self.placement.put((job.hyper, job.parts.network.given()))
+        state = self._compile(
+            "init",
+            lambda *args: jax.tree.map(Home.stored, homes, init(*args)),
+            args,
+            (REPLICATED, REPLICATED),
+            jax.tree.map(lambda home: home.spec, homes),
+            by_shard=False,
+        )(*args)
+        if (table := self.homes.table) and table.home == "host":
+            with jax.default_device(find_devices("cpu")[0]):
+                state.params[table.name] = np.array(jax.jit(lambda hyper: init(hyper).params[table.name])(job.hyper))
+            moments = {name: home for name, home in self.homes.optimizer.items() if home.on_host}
+            state.optimizer.update({name: np.zeros(home.shape, home.dtype) for name, home in moments.items()})
+        return state._replace(carry=self.placement.put(self.blank_carry(feed), ROWS))
+
+    def placed_state(self, state: State) -> State:
+        """From arrays on the host, which stay as they are."""
+        place = functools.partial(Home.place, placement=self.placement, writable=True)
+        placed = jax.tree.map(place, self._state_homes(), state._replace(carry={}))
+        return placed._replace(carry=self.placement.put(state.carry, ROWS))
+
+    def fetched(self, homes: dict[str, Home], arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Whole arrays on the host. They may share memory with the state, which the next update overwrites."""
+        return {name: home.fetch(arrays[name], self.placement) for name, home in homes.items()}
 
     def training_loads(
         self, job: Job, borders: Sequence[int] | np.ndarray, rehearsal: bool = False
     ) -> contextlib.AbstractContextManager[Iterator[Placed]]:
         """A rehearsal uses up no live data."""
-        feed = self._training_feed(job)
+        feed = self.training_feed(job)
         place = functools.partial(self._place, feed.examples)
         if job.dataset.live and not rehearsal:
             return live_loads(job.dataset.live, feed, borders, place)
         return feed.loads(borders, place)
 
-    def updater(self, job: Job, state: State) -> Updater:
-        feed = self._training_feed(job)
-        hyper: Hyper = self.placement.put(job.hyper)
+    def updater(self, job: Job) -> Updater:
+        feed, homes, plan = self.training_feed(job), self._state_homes(), self.plan
         layout = feed.examples.layout
-        _, arrays, starts = self._place(feed.examples, feed.load_of(feed.examples, np.zeros((0, feed.batch), int)))
-        specs = (STATE, REPLICATED, *self._data_specs, REPLICATED)
-        args, epoch = (state, hyper, arrays, starts, np.int32(1)), feed.order.steps if layout.carried else 1
-        return Updater(self._program("steps", layout, args, specs, (STATE, REPLICATED), epoch, donate_argnums=0), hyper)
+        how = {"micro_batches": plan.micro_batches, "epoch": feed.order.steps if layout.carried else 1}
+        state = self._outlines(homes, feed)._replace(carry=self.blank_carry(feed))
+        spec = jax.tree.map(lambda home: home.spec, homes)._replace(carry=ROWS)
+        program = self._compile(
+            ("steps", layout, plan.time_chunk, *how.values()),
+            self._learner(layout, plan.time_chunk, **how).steps,
+            (state, job.hyper, *feed.outline(), np.int32(1)),
+            (spec, REPLICATED, *self._data_specs, REPLICATED),
+            (spec, REPLICATED),
+            donate_argnums=0,
+        )
+        return Updater(program, self.placement.put(job.hyper), self.placement, self._touched(feed))
 
-    def _over_batches(self, method: str, params: Params, examples: Examples, out: Any) -> tuple[list[Any], Order]:
+    def reader(self, method: str, examples: Examples) -> Any:
+        """The compiled `score` or `predict`."""
+        feed, chunk = self.reading_feed(examples), self.plan.eval_chunk
+        reading = Reading(*feed.outline(), self.blank_carry(feed), np.bool_(True))  # type: ignore[arg-type]
+        specs = {name: home.spec for name, home in self.homes.params.items()}
+        return self._compile(
+            (method, examples.layout, chunk),
+            getattr(self._learner(examples.layout, chunk), method),
+            (self._outlines(self.homes.params, feed), reading),
+            (specs, Reading(*self._data_specs, ROWS, REPLICATED)),  # type: ignore[arg-type]
+            (REPLICATED if method == "score" else ROWS, ROWS),
+        )
+
+    def _over_batches(self, method: str, params: dict[str, Any], examples: Examples) -> tuple[list[Any], Order]:
         """Results on the host, each fetched while the next batch runs."""
-        slots = self.plan.devices * self.plan.eval_batch
-        feed = Feed(examples, slots, slots, shards=self.plan.devices, streamed=self._streamed)
-        params, carry = self.placement.put(params), self.placement.put(self.blank_carry(examples, slots), ROWS)
+        feed, program, placement = self.reading_feed(examples), self.reader(method, examples), self.placement
+        params = {name: home.place(params[name], placement) for name, home in self.homes.params.items()}
+        carry, touched = placement.put(self.blank_carry(feed), ROWS), self._touched(feed)
         results: list[Any] = []
-        specs = (REPLICATED, Reading(*self._data_specs, ROWS, REPLICATED))  # type: ignore[arg-type]
         with feed.loads(range(feed.order.steps + 1), functools.partial(self._place, examples)) as loads:
             for step, (_, arrays, starts) in enumerate(loads):
-                args = (params, Reading(arrays, starts, carry, np.bool_(feed.order.starts_streams(step))))  # type: ignore[arg-type]
-                result, carry = self._program(method, examples.layout, args, specs, (out, ROWS))(*args)
-                results[-1:] = [*jax.device_get(results[-1:]), result]
+                weights = touched_rows(params, np.asarray(touched(arrays, starts)), placement) if touched else params
+                fresh: Any = np.bool_(feed.order.starts_streams(step))
+                result, carry = program(weights, Reading(arrays, starts, carry, fresh))
+                results.append(result)
+                late = -2 if self.plan.read_ahead and not placement.spans_processes and step else -1
+                results[late] = jax.tree.map(placement.fetch, results[late])
         return jax.device_get(results), feed.order
 
-    def score(self, params: Params, examples: Examples) -> tuple[Metrics, dict[str, Metrics]]:
+    def score(self, params: dict[str, Any], examples: Examples) -> tuple[Metrics, dict[str, Metrics]]:
         """The model's metrics, and each baseline's."""
-        batches, _ = self._over_batches("score", params, examples, REPLICATED)
-        model, baselines = jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
-        return self.parts.task.metrics(model), {name: self.parts.task.metrics(each) for name, each in baselines.items()}
+        batches, _ = self._over_batches("score", params, examples)
+        model, baselines, count = jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
+        metrics = self.parts.task.metrics
+        return metrics(model | {"count": count}), {
+            name: metrics(each | {"count": count}) for name, each in baselines.items()
+        }
 
-    def predict(self, params: Params, examples: Examples) -> np.ndarray:
-        batches, order = self._over_batches("predict", params, examples, ROWS)
+    def predict(self, params: dict[str, Any], examples: Examples) -> np.ndarray:
+        batches, order = self._over_batches("predict", params, examples)
         index = order.indices(np.arange(order.steps)).ravel()
         return np.concatenate(batches)[np.argsort(np.where(index == PADDING, len(index), index))[: len(examples)]]

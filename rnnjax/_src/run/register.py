@@ -57,6 +57,8 @@ class _LayerSpec(_Custom, LayerSpec):
 
 
 class _OptimizerSpec(_Custom, OptimizerSpec):
+    entrywise: ClassVar[bool] = False  # it may take norms over whole arrays, as LAMB and Adafactor do
+
     def descent(self, values: Values, rate: Any) -> optax.GradientTransformation:
         make = functools.partial(self.part[0], rate, **self.options())
         if "weight_decay" in inspect.signature(self.part[0]).parameters:

@@ -10,9 +10,9 @@ from rnnjax._src.data.storage import MAPPED_ABOVE_BYTES
 from rnnjax._src.ops.dispatch import KERNELS, choose_kernel
 from rnnjax._src.ops.kernel import Problem
 from rnnjax._src.ops.native import cores
-from rnnjax._src.run.config import ExecutionSpec, parse_bytes
+from rnnjax._src.run.config import ExecutionSpec, MeshSpec
 from rnnjax._src.run.cost import Cost
-from rnnjax._src.run.devices import are_split_cores, describe, free_bytes
+from rnnjax._src.run.devices import are_split_cores, describe
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.spec.errors import ConfigError
 
@@ -42,7 +42,9 @@ class Rules:
     cost: Cost
     splits: Mapping[str, Examples]
     batch: int
-    devices: list[jax.Device]
+    devices: list[jax.Device]  # of all processes
+    memory: int  # what each device may use; on a CPU, all devices of a process together
+    processes: int = 1
 
     @property
     def platform(self) -> str:
@@ -50,12 +52,15 @@ class Rules:
 
     @property
     def shards(self) -> int:
-        wanted = self.execution.mesh.data
-        if wanted > len(self.devices):
+        mesh, there = self.execution.mesh, len(self.devices)
+        wanted = mesh.fsdp * (max(there // mesh.fsdp, 1) if mesh.data == -1 else mesh.data)
+        if wanted > there or (self.processes > 1 and wanted != there):
+            more = " JAX_NUM_CPU_DEVICES makes more of a CPU." * (self.platform == "cpu" and wanted > there)
             raise ConfigError(
-                f"execution.mesh.data: {wanted} devices are asked for, but there are {len(self.devices)}. Use -1."
+                f"execution.mesh: {wanted} devices are asked for (data x fsdp), but there are {there}. "
+                f"Set data to -1, and fsdp to a divisor of {there}.{more}"
             )
-        return min(len(self.devices) if wanted == -1 else wanted, self.batch)
+        return wanted if self.processes > 1 else min(wanted, mesh.fsdp * _ceil_div(self.batch, mesh.fsdp))
 
     @property
     def rows(self) -> int:
@@ -80,23 +85,22 @@ class Rules:
                 raise ConfigError("execution.cuda_graphs: cuDNN synchronises its stream, which a graph cannot capture.")
             prefer = [name for name in prefer if name != "cudnn"]
         kernels = {layer: self._kernel(layer, problem, prefer) for layer, problem in self.problems().items()}
-        if are_split_cores(self.devices) and self.execution.mesh.data == -1:
+        if are_split_cores(self.devices) and self.execution.mesh == MeshSpec():
             # The fused kernel has threads of its own, and a small step would not repay the exchange of gradients.
             small = self.step_seconds < MIN_SHARDED_SECONDS or self.batch < 4 * len(self.devices)
             if small or set(kernels.values()) == {"fused"}:
                 return dataclasses.replace(self, devices=self.devices[:1]).plan(prefer, cuda_graphs, tile_scale)
         if self.execution.cuda_graphs is True and self.platform != "gpu":
             raise ConfigError(f"execution.cuda_graphs: this run is on a {self.platform.upper()}. Set it to auto.")
-        limit = self.execution.memory_limit
-        memory = free_bytes(self.devices[0]) if limit == "auto" else parse_bytes(limit)
         tile = self._tile(set(kernels.values()), tile_scale)
         micro_batches = _ceil_div(
             self.rows, tile if self.execution.micro_batch == "auto" else self.execution.micro_batch
         )
         micro_batch = _ceil_div(self.rows, micro_batches)
-        streamed = self._streamed(memory)
+        streamed = self._streamed()
         scored = max((each.side_by_side for split, each in self.splits.items() if split != "train"), default=1)
         roomy = min(int(EVAL_BYTES // self.cost.activation_bytes), MAX_EVAL_BATCH.get(self.platform, 4096))
+        chunk = None if self.execution.time_chunk == "auto" else self.execution.time_chunk
         return Plan(
             device=self.platform,
             devices=self.shards,
@@ -109,6 +113,11 @@ class Rules:
             eval_batch=min(max(micro_batch, roomy), _ceil_div(scored, self.shards)),
             steps_per_dispatch=self._steps_per_dispatch(streamed),
             residency="stream" if streamed else "device",
+            processes=self.processes,
+            fsdp=self.execution.mesh.fsdp,
+            time_chunk=chunk,
+            eval_chunk=chunk,
+            embedding="host" if self.execution.embedding == "host" else "device",
         )
 
     def candidates(self) -> Iterator[Plan]:
@@ -140,16 +149,19 @@ class Rules:
             return self.rows
         fused = kernels == {"fused"}
         budget, least = (FUSED_TILE_BYTES, FUSED_ROWS_PER_CORE) if fused else (SCAN_TILE_BYTES, SCAN_ROWS_PER_CORE)
+        budget = max(budget, 4 * self.cost.parameters)  # each micro-batch also adds up a whole gradient
         return int(scale * max(budget / self.cost.activation_bytes, least * max(cores() // self.shards, 1)))
 
-    def _streamed(self, memory: int) -> bool:
+    def _streamed(self) -> bool:
         if self.execution.residency != "auto":
             return self.execution.residency == "stream"
+        if self.processes > 1:
+            return True  # so that each reads only its share
         arrays = {id(array): array for each in self.splits.values() for array in each.arrays.values()}.values()
         if self.platform == "cpu" and any(array.nbytes > MAPPED_ABOVE_BYTES for array in arrays):
             return True  # it is mapped from a file, and the device would copy it into the same memory
         copies = self.shards if self.platform == "cpu" else 1  # virtual devices share the host's memory
-        return copies * sum(array.nbytes for array in arrays) > memory // 4 or max(map(len, arrays)) >= 2**31
+        return copies * sum(array.nbytes for array in arrays) > self.memory // 4 or max(map(len, arrays)) >= 2**31
 
     def _steps_per_dispatch(self, streamed: bool) -> int:
         if self.execution.steps_per_dispatch != "auto":

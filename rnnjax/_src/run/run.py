@@ -11,6 +11,7 @@ import numpy as np
 
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.source import Query
+from rnnjax._src.data.storage import is_large
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.user_module import UserModule
 from rnnjax._src.run.assembly import Parts, build_parts, goal_of
@@ -22,6 +23,7 @@ from rnnjax._src.run.devices import find_devices
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.generation import Generator
 from rnnjax._src.run.loop import require_fit
+from rnnjax._src.run.memory import Fitter, Readings, memory_limit, readings_of
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.rules import Rules
@@ -38,9 +40,9 @@ def held_out_scores(programs: Programs, params: Arrays, splits: Mapping[str, Exa
     scores: dict[str, Any] = {"val": None, "test": None, "baselines": {}}
     for split in ("val", "test"):
         if split in splits:
-            scores[split], scores["baselines"] = programs.score(params, splits[split])  # type: ignore[arg-type]
+            scores[split], scores["baselines"] = programs.score(params, splits[split])
             if references := splits[split].references:
-                written = programs.predict(params, splits[split])  # type: ignore[arg-type]
+                written = programs.predict(params, splits[split])
                 scores[split] |= programs.parts.task.text_metrics(written, references())
     return scores
 
@@ -100,7 +102,9 @@ class Run:
         task = self._parts.task
         query = self.config.data.query(task.schema, goal_of(self.config), data, task.columns(distribution))
         with persistent_compilation():
-            output = self._programs_for(query.examples).predict(self.params, query.examples)  # type: ignore[arg-type]
+            output = self._programs_for(query.examples, [("predict", query.examples)]).predict(
+                self.params, query.examples
+            )
         return query, task.decode(output, distribution)
 
     def stream(self, *, probabilities: bool = False) -> Stream:
@@ -182,19 +186,28 @@ class Run:
                 "there is no held-out example with a target to score. Pass a file that has some with --data."
             )
         with persistent_compilation():
-            return held_out_scores(self._programs_for(max(splits.values(), key=len)), self.params, splits)
+            programs = self._programs_for(max(splits.values(), key=len), readings_of(splits))
+            return held_out_scores(programs, self.params, splits)
 
-    def _programs_for(self, examples: Examples) -> Programs:
+    def _programs_for(self, examples: Examples, readings: Readings) -> Programs:
         """By rule, on whatever this machine has. Batches are powers of two, so few shapes are ever compiled."""
         rows = min(1 << (examples.side_by_side - 1).bit_length(), 256)
-        key = (examples.layout, rows, *((name, each.shape[1:]) for name, each in examples.arrays.items()))
+        shapes = [(name, each.shape[1:]) for name, each in examples.arrays.items()]
+        key = (rows, *shapes, *((method, each.layout) for method, each in readings))
         if key not in self._programs:
             if len(self._programs) == _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            cost = trace_cost(self._parts, examples)
-            plan = Rules(ExecutionSpec(residency="stream"), cost, {"new": examples}, 1, [self._device()]).plan()
-            rounded = min(1 << (plan.eval_batch - 1).bit_length(), rows)
-            self._programs[key] = Programs(self._parts, plan.model_copy(update={"eval_batch": rounded}))
+            sparse, device = self._parts.network.sparse, self._device()
+            execution = ExecutionSpec(
+                residency="stream",
+                memory_limit=self.config.execution.memory_limit,
+                embedding="host" if sparse and is_large(self.params[sparse]) else "auto",
+            )
+            cost, memory = trace_cost(self._parts, examples), memory_limit(execution, device)
+            rules = Rules(execution, cost, {"new": examples}, 1, [device], memory)
+            plan = rules.plan()
+            programs = Programs(self._parts, plan.but(eval_batch=min(1 << (plan.eval_batch - 1).bit_length(), rows)))
+            self._programs[key] = programs.under(Fitter(rules, programs, readings).fit(programs.plan))
         return self._programs[key]
 
 

@@ -3,26 +3,29 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from rnnjax._src.data.source import Dataset
+from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job, build_job, prepare_data
-from rnnjax._src.run.checkpoints import CheckpointWriter, read_latest, saved_steps
+from rnnjax._src.run.checkpoints import CheckpointWriter, Snapshot, read_latest, saved_steps
 from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
 from rnnjax._src.run.devices import are_split_cores, describe, find_devices, unused_gpu
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.history import History
 from rnnjax._src.run.loop import Loop
+from rnnjax._src.run.memory import is_exhaustion
+from rnnjax._src.run.memory_report import spell_bytes
+from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.planner import Planner
-from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.run import Run, held_out_scores
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
-from rnnjax._src.spec.notes import note, say
+from rnnjax._src.spec.notes import note, only_errors, say
 
 
 def train(
@@ -45,72 +48,98 @@ def train(
         resume: go on from the last checkpoint in `out`, if there is one.
         overrides: like "optimizer.lr=0.01" or "model.encoder.size=64".
 
-    Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
+    Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit. After
+    `jax.distributed.initialize`, all processes make the same call and train one model together.
     """
-    config = read_config(config, overrides, data, model)
-    if resume and out is None:
-        raise ConfigError("resume=True needs out=, the directory of the run.")
-    directory = None if out is None else RunDirectory(out)
-    with directory.claimed(resume) if directory else contextlib.nullcontext(), persistent_compilation():
-        try:
-            return _train(config, data, model, directory, resume)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
-                raise
-            raise TrainingError(
-                f"the device ran out of memory ({str(error).splitlines()[0]}). Set a smaller execution.micro_batch or "
-                "execution.residency: stream; neither changes the result."
-            ) from error
-        except (OSError, TrainingError) as error:
-            if directory is None:
-                raise
-            failure = str(error)
-            if isinstance(error, OSError):
-                failure = f"{error.filename or directory.path}: cannot write: {error.strerror}. Make room, then resume."
-            kept = [
-                f" The last good checkpoint is {directory.checkpoints / str(step)}."
-                for step in saved_steps(directory.checkpoints)
-            ]
-            raise TrainingError(failure + "".join(kept[-1:])) from error
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(only_errors() if not team.leads() else contextlib.nullcontext())
+        stack.enter_context(persistent_compilation())
+        directory = None if out is None else RunDirectory(out)
+        stack.enter_context(_failures_explained(directory))
+        stack.enter_context(team.lost_peer_explained())
+        with team.failing_together():
+            config = read_config(config, overrides, data, model)
+            if resume and directory is None:
+                raise ConfigError("resume=True needs out=, the directory of the run.")
+            if directory and team.leads():
+                stack.enter_context(directory.claimed(resume))
+        return _train(config, data, model, directory, resume)
+
+
+@contextlib.contextmanager
+def _failures_explained(directory: RunDirectory | None) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not is_exhaustion(error):
+            raise
+        raise TrainingError(
+            f"the device ran out of memory ({str(error).splitlines()[0]}). Another program may have taken some since "
+            "the run was planned. Set a lower execution.memory_limit, which does not change the result."
+        ) from error
+    except (OSError, TrainingError) as error:
+        if directory is None:
+            raise
+        failure = str(error)
+        if isinstance(error, OSError):
+            failure = f"{error.filename or directory.path}: cannot write: {error.strerror}. Make room, then resume."
+        for step in saved_steps(directory.checkpoints)[-1:]:
+            failure += f" The last good checkpoint is {directory.checkpoints / str(step)}."
+        raise TrainingError(failure) from error
+
+
+def _prepare(config: Config, data: Any, model: Any, earlier: RunDirectory | None) -> tuple[Job, Snapshot | None]:
+    if earlier is None:
+        return build_job(config, data, model), None
+    earlier.require_same_run(config)
+    job = build_job(config, _as_before(prepare_data(config, data), earlier), model)
+    snapshot = read_latest(earlier.checkpoints)
+    if snapshot and snapshot.step > job.steps:
+        raise RunError(
+            f"{earlier.path} is at step {snapshot.step:,}, past the {job.steps:,} asked for. Raise train.steps."
+        )
+    return job, snapshot
 
 
 def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None, resume: bool) -> Run:
-    devices = find_devices(config.execution.device)
-    say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
-    if config.execution.device == "auto" and (hint := unused_gpu(devices)):
-        note(hint)
-    earlier = directory if directory and directory.started else None
-    if earlier:
-        earlier.require_same_run(config)
-    elif resume and directory:
-        note(f"{directory.path} holds no run to resume, so a new one starts there.")
-    dataset = prepare_data(config, data)
-    job, snapshot = build_job(config, _as_before(dataset, earlier) if earlier else dataset, model), None
-    if earlier:
-        snapshot = read_latest(earlier.checkpoints)
-        if snapshot and snapshot.step > job.steps:
-            raise RunError(
-                f"{earlier.path} is at step {snapshot.step:,}, past the {job.steps:,} asked for. Raise train.steps."
-            )
+    earlier, written = directory if directory and directory.started else None, directory if team.leads() else None
+    with team.failing_together():
+        devices = find_devices(config.execution.device)
+        say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
+        if config.execution.device == "auto" and (hint := unused_gpu(devices)):
+            note(hint)
+        if resume and directory and not earlier:
+            note(f"{directory.path} holds no run to resume, so a new one starts there.")
+        job, snapshot = _prepare(config, data, model, earlier)
+        stored = earlier.plan() if earlier and earlier.config().execution == config.execution else None
+    team.require_alike(
+        {
+            "their devices": [devices[0].platform, len(devices)],
+            "their config": config.model_dump(mode="json", exclude={"data": {"path", "val_path", "test_path"}}),
+            "their data": job.dataset.fingerprint,
+            "the run that they find": [bool(directory), bool(earlier), snapshot and snapshot.step],
+        }
+    )
     began, planner = time.perf_counter(), Planner(job, config.execution, devices)
-    same_execution = earlier and earlier.config().execution == config.execution
-    plan = planner.resumed(earlier.plan()) if earlier and same_execution else planner.choose()
-    plan_s = time.perf_counter() - began
-    _announce(job, f"{plan.label}; {plan.reason}")
+    plan = planner.resumed(stored) if stored else planner.choose()
+    programs = planner.programs(plan)
+    plan_s = time.perf_counter() - began - programs.compile_s
+    _announce(job, plan)
     if plan.device != devices[0].platform:
         note(f"this model trains faster on the CPU. To stay on the {devices[0].platform}, set execution.device.")
 
-    loop = Loop(job, Programs(job.parts, plan), snapshot)
-    if directory:
-        directory.record(config, plan, job.dataset)
+    loop = Loop(job, programs, snapshot)
+    del snapshot, planner  # they hold arrays and programs that training has no use for
+    if written:
+        written.record(config, plan, job.dataset)
     if earlier:
         say(f"{earlier.path} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
     if not loop.finished:
         _run_to_the_end(loop, directory)
     params = loop.chosen_params()
     loop.require_finite(params)
-    summary = directory.summary(loop.start) if directory and loop.progress.step == loop.start else None
-    if summary is None:
+    summary = written.summary(loop.start) if written and loop.progress.step == loop.start else None
+    if (summary := team.exchange(summary)[0]) is None:
         scores = held_out_scores(loop.programs, params, job.dataset.splits)
         summary = {
             **loop.progress.summary(),
@@ -119,8 +148,8 @@ def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None
             **scores,
             "timing": _timing(loop, plan_s),
         }
-        if directory:
-            directory.write_summary(summary)
+        if written:
+            written.write_summary(summary)
     return Run(config, job.parts, params, summary, directory)
 
 
@@ -132,7 +161,7 @@ def _as_before(dataset: Dataset, earlier: RunDirectory) -> Dataset:
     return dataset
 
 
-def _announce(job: Job, plan: str) -> None:
+def _announce(job: Job, plan: Plan) -> None:
     counts = ", ".join(
         "live" if split == "train" and job.dataset.live else f"{len(job.dataset.splits[split]):,} {split}"
         for split in ("train", "val", "test")
@@ -140,16 +169,18 @@ def _announce(job: Job, plan: str) -> None:
     )
     parameters = sum(each.size for each in job.parts.network.shapes.values())
     say(f"data: {counts} examples; model: {parameters:,} parameters")
-    say(f"plan: {plan}")
+    say(f"plan: {plan.label}, in {spell_bytes(plan.memory['peak_bytes'])}; {plan.reason}")
 
 
 def _run_to_the_end(loop: Loop, directory: RunDirectory | None) -> None:
     with StopRequest() as stop:
-        if directory is None:
-            loop.run(stop, None, None)
+        if directory is None or not team.leads():
+            loop.run(stop, None, None, saves=directory is not None)
         else:
             with CheckpointWriter(directory.checkpoints, loop.start) as writer:
-                loop.run(stop, History(directory.path, loop.start), writer)
+                loop.run(stop, History(directory.path, loop.start), writer, saves=True)
+        # A launcher that sees one process end may kill the rest, so none goes before the checkpoint is whole.
+        stop.signal = next(filter(None, team.exchange(stop.signal)), None)
     if stop.signal is not None and directory and loop.progress.step:
         say(f"interrupted: step {loop.progress.step:,} is saved in {directory.path}. Go on with --resume.")
     stop.pass_on()

@@ -53,6 +53,16 @@ def held_notes() -> Iterator[list[str]]:
         _held.reset(token)
 
 
+@contextlib.contextmanager
+def only_errors() -> Iterator[None]:
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
 @functools.cache
 def note_once(message: str) -> None:
     """For facts about the process, such as a missing compiler, that every layer would otherwise repeat."""

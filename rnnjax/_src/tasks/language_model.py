@@ -35,6 +35,8 @@ class LanguageModelSpec(TokenSpec):
         if self.tied:
             if not isinstance(layers[0], EmbeddingSpec):
                 raise ConfigError("task.tied: only an embedding layer of the config can be tied. Tie it in the module.")
+            if layers[0].sparse:
+                raise ConfigError("task.tied: the head reads every row of the table, so it cannot be sparse. Drop one.")
             head = functools.partial(TiedHead, size=layers[0].size, vocab=schema.width)
         return LanguageModel(self, schema, Ends(schema.width, schema.width, None, head))
 
@@ -69,8 +71,8 @@ class LanguageModel(TokenTask[LanguageModelSpec]):
         seq, carry = model.features(Seq(batch.x, batch.lengths, batch.resets), carry, ctx)
         return model.head(seq.values, model.layer(0).table[...], ctx), carry
 
-    def sums(self, output: Output, batch: Batch) -> dict[str, Array]:
-        return {**super().sums(output, batch), "count": self.scored(batch)[1].sum()}
+    def count(self, batch: Batch) -> Array:
+        return self.scored(batch)[1].sum()
 
     def decode(self, output: np.ndarray, distribution: bool) -> np.ndarray:
         return softmax(output) if distribution else output.argmax(-1, keepdims=True)

@@ -22,6 +22,7 @@ from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError
 from rnnjax._src.tasks.beam import beam_search
+from rnnjax._src.tasks.chunked import Remainder
 from rnnjax._src.tasks.task import TASKS, Metrics, Output, Task, require_every_step
 from rnnjax._src.tasks.tokens import TokenSpec, TokenTask
 
@@ -51,7 +52,7 @@ class Seq2SeqSpec(TokenSpec):
                 raise ConfigError("task.decoder: the model has no recurrent layer to copy. Give the decoder's layers.")
             layers = [cells[-1].model_copy(update={"name": "decoder", "bidirectional": False})]
         if not isinstance(layers[0], EmbeddingSpec):
-            size = {"size": encoder[0].size} if isinstance(encoder[0], EmbeddingSpec) else {}
+            size: dict[str, Any] = {"size": encoder[0].size} if isinstance(encoder[0], EmbeddingSpec) else {}
             layers.insert(0, EmbeddingSpec(type="embedding", name="decoder_embedding", **size))
         names = [layer.name for layer in (*encoder, *layers)]
         for layer in layers:
@@ -59,6 +60,8 @@ class Seq2SeqSpec(TokenSpec):
                 raise ConfigError(f"task.decoder: two layers are named {layer.name!r}. Rename one.")
             if getattr(layer, "bidirectional", False) or (isinstance(layer, EmbeddingSpec) and layer is not layers[0]):
                 raise ConfigError(f"task.decoder: {layer.name} can be neither bidirectional nor a second embedding.")
+            if isinstance(layer, EmbeddingSpec) and layer.sparse:
+                raise ConfigError("task.decoder: only the model's own embedding can be sparse. Remove the key here.")
         require_every_step(layers, "a decoder")
         return layers
 
@@ -78,10 +81,22 @@ class Seq2Seq(TokenTask[Seq2SeqSpec]):
         )
         return model.head.remember(encoded, summary, ctx)
 
-    def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
+    def _taught(self, batch: Batch) -> Seq:
         y, mask = (each[..., 0] for each in self.scored(batch))
-        before = jnp.pad(y[:, :-1], ((0, 0), (1, 0)), constant_values=self.tokenizer.end)
-        return model.head(Seq(before, mask.sum(1)), self._remember(model, batch, ctx), None, ctx)[0], {}
+        return Seq(jnp.pad(y[:, :-1], ((0, 0), (1, 0)), constant_values=self.tokenizer.end), mask.sum(1))
+
+    def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
+        return model.head(self._taught(batch), self._remember(model, batch, ctx), None, ctx)[0], {}
+
+    def remainder(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> Remainder | None:
+        if model.head.needing_whole() or not ctx.chunks(before := self._taught(batch)):
+            return None
+        memory = self._remember(model, batch, ctx)
+
+        def forward(part: Batch, carry: Any, start: Any) -> tuple[Output, ModelCarry]:
+            return model.head(Seq(part.x, part.lengths), memory, carry, ctx.in_chunk(start))
+
+        return Remainder(forward, batch._replace(x=before.values, lengths=before.lengths), {})
 
     def predict(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Array, ModelCarry]:
         spec, tokenizer = self.spec, self.tokenizer

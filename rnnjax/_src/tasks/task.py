@@ -17,6 +17,7 @@ from rnnjax._src.nn.pooling import Pooling
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.base import Natural, Registry, Spec, invalid
 from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.tasks.chunked import Measure, Remainder, run_in_chunks
 
 Output = Float[Array, "batch steps outputs"]  # scaled values, or logits
 Metrics = dict[str, float]
@@ -93,7 +94,28 @@ class Task(Generic[SpecT]):
 
     def predict(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Array, ModelCarry]:
         """What `decode` reads. It may not look at the targets."""
-        return self.forward(model, batch, carry, ctx)
+        return self.measured(None, model, batch, carry, ctx)
+
+    def measured(
+        self, measure: Measure | None, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context
+    ) -> tuple[Any, ModelCarry]:
+        """`measure` of the output, which under `ctx.time_chunk` never exists as a whole; with None, the output."""
+        if ctx.time_chunk and (rest := self.remainder(model, batch, carry, ctx)):
+            return run_in_chunks(rest, carry, ctx.time_chunk, measure)
+        output, carry = self.forward(model, batch, carry, ctx)
+        return output if measure is None else measure(output, batch), carry
+
+    def remainder(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> Remainder | None:
+        """None where the output is not one for each step. A model that pools cuts its own chunks."""
+        seq, whole = Seq(batch.x, batch.lengths, batch.resets), model.needing_whole()
+        if self.ends.pooling is not None or not ctx.chunks(seq):
+            return None
+        seq, carried = model.run(slice(whole), seq, carry, ctx)
+
+        def forward(part: Batch, carry: Any, start: Any) -> tuple[Output, ModelCarry]:
+            return self.forward(model, part, carry, ctx.in_chunk(start, whole))
+
+        return Remainder(forward, batch._replace(x=seq.values), carried)
 
     def why_not_stream(self) -> str | None:
         return None
@@ -101,8 +123,8 @@ class Task(Generic[SpecT]):
     def scored(self, batch: Batch) -> tuple[Array, Bool[Array, "batch steps targets"]]:
         """The targets, and which of them count."""
         assert batch.y is not None and batch.mask is not None
-        steps = batch.mask.shape[1]
-        return batch.y, batch.mask & (jnp.arange(steps) >= self._warmup)[:, None] if self._warmup else batch.mask
+        steps = jnp.arange(batch.mask.shape[1]) + (0 if batch.offset is None else batch.offset)
+        return batch.y, batch.mask & (steps >= self._warmup)[:, None] if self._warmup else batch.mask
 
     def loss(self, output: Output, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The summed loss and its weight."""
@@ -110,10 +132,14 @@ class Task(Generic[SpecT]):
 
     def sums(self, output: Output, batch: Batch) -> dict[str, Array]:
         total, weight = self.loss(output, batch)
+        return {"loss": total, "weight": weight}
+
+    def count(self, batch: Batch) -> Array:
+        """The examples that are scored."""
         mask = self.scored(batch)[1]
         if self.schema.carried:  # each row of a stream is an example, however the stream is cut
             mask = mask.reshape(-1, self.schema.horizon or 1, mask.shape[2])
-        return {"loss": total, "weight": weight, "count": mask.any((1, 2)).sum()}
+        return mask.any((1, 2)).sum()
 
     def metrics(self, sums: Mapping[str, np.ndarray]) -> Metrics:
         return {"loss": mean(sums["loss"], sums["weight"]), "count": int(sums["count"])}
