@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test test-slow lint bench
 
 quickstart: $(VENV)/.installed
 	$(BIN)/rnnjax train quickstart
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -42,8 +42,9 @@ def test_lazy_updates_match_pytorch(kind, for_table, for_head):
 
 
 def test_sparse_sgd_is_dense_sgd_and_clipping_counts_the_rows():
-    clipped = {"type": "sgd", "clip_norm": 0.05, "clip_value": 0.3, "clip_weights": 0.9}
+    clipped = {"type": "sgd", "clip_norm": 0.05, "clip_value": 0.3}
     assert_same_params(train(clipped).params, train(clipped, sparse=False).params, 1e-6)
+    assert abs(train({"clip_weights": 0.25}).params["embedding/table"]).max() == 0.25
 
 
 def test_a_table_in_shards_or_on_the_host_trains_and_predicts_as_one_on_the_device():

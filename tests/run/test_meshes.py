@@ -80,6 +80,7 @@ def ended(processes):
     return [process.returncode for process in processes], outputs
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_device_and_one_of_them_speaks(alone, tmp_path):
     with two_processes(tmp_path, "execution.mesh.fsdp=2") as processes:
         statuses, outputs = ended(processes)
@@ -89,6 +90,7 @@ def test_two_processes_equal_one_device_and_one_of_them_speaks(alone, tmp_path):
     assert_same_params(rnnjax.load(tmp_path / "run").params, alone.params, 2e-6)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_saves_and_the_death_of_one_ends_the_other(tmp_path):
     saved = 0
     for sent, expected in ((signal.SIGTERM, [143, 143]), (signal.SIGKILL, [1, -9])):

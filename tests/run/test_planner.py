@@ -24,6 +24,7 @@ def timed(tmp_path, monkeypatch):
     """A fresh cache, in which `scan` is the fastest. Lists the plans that were timed."""
     monkeypatch.setenv("RNNJAX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(planner, "agrees", lambda *_: None)
+    monkeypatch.setattr(planner.Planner, "fitted", lambda self, plan, **_: plan)
     labels = []
 
     def time_plan(job, programs, updates):
@@ -102,7 +103,8 @@ def test_a_resume_reuses_the_stored_plan(tmp_path):
     stored = json.loads((tmp_path / "plan.json").read_text())
     stored |= {"kernel": "autodiff", "kernels": {"encoder": "autodiff"}}
     (tmp_path / "plan.json").write_text(json.dumps(stored))
-    assert rnnjax.train(config(train={"steps": 16}), data=DATA, out=tmp_path, resume=True).summary["plan"] == stored
+    resumed = rnnjax.train(config(train={"steps": 16}), data=DATA, out=tmp_path, resume=True).summary["plan"]
+    assert resumed == stored | {"memory": resumed["memory"]}
 
 
 def test_real_timing_runs_the_real_program():
@@ -114,7 +116,6 @@ def test_real_timing_runs_the_real_program():
 def test_beside_a_gpu_the_cpu_is_taken_only_when_measured_faster(timed, monkeypatch, cpu_seconds, device):
     gpu = types.SimpleNamespace(platform="gpu", device_kind="mock", memory_stats=lambda: {"bytes_limit": 2**33})
     monkeypatch.setattr(planner.Planner, "programs", lambda self, plan: plan)
-    monkeypatch.setattr(planner.Planner, "fitted", lambda self, plan, **_: plan)
     monkeypatch.setattr(planner, "time_plan", lambda job, plan, _: cpu_seconds if plan.device == "cpu" else 1e-3)
     chooser = planner_for(LONG, [gpu], execution={"mesh": {}})
     assert "unrolled + CUDA graphs on gpu" in [plan.label for plan in chooser.candidates()]

@@ -634,11 +634,11 @@ void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] Int bytes)
 #endif
 }
 
-// Scratch belongs to the calling thread and outlives the call, so that its pages are faulted in only once.
+// Scratch outlives the call, so that its pages are faulted in only once.
 struct Arena {
+  std::atomic<bool> taken{false};
   void* data = nullptr;
   Int capacity = 0;
-  ~Arena() { free(data); }
   void* reserve(Int bytes) {
     if (bytes <= capacity) return data;
     free(data);
@@ -646,6 +646,16 @@ struct Arena {
     prefer_huge_pages(data, capacity = bytes);
     return memset(data, 0, bytes);
   }
+};
+
+// The first arena that is free: XLA calls from any of its threads, but seldom from several at once.
+struct Lease {
+  Arena* arena;
+  Lease() {
+    static Arena arenas[256];
+    for (Int i = 0; (arena = arenas + i % 256)->taken.exchange(true, std::memory_order_acquire);) ++i;
+  }
+  ~Lease() { arena->taken.store(false, std::memory_order_release); }
 };
 
 bool execute(const XLA_FFI_CallFrame* frame) {
@@ -667,8 +677,8 @@ bool execute(const XLA_FFI_CallFrame* frame) {
   const Int per_model = plan.groups * plan.parts, tasks = models * per_model;
   const Int slots = per_model == 1 ? min(tasks, plan.threads) : tasks, floats = Part(plan, nullptr, 0).floats + kLine;
   const Int header = round_up(slots * (sizeof(Progress) + sizeof(Part)), sizeof(Progress));
-  thread_local Arena arena;
-  Progress* progress = (Progress*)arena.reserve(header + slots * floats * sizeof(float));
+  const Lease lease;
+  Progress* progress = (Progress*)lease.arena->reserve(header + slots * floats * sizeof(float));
   if (!progress) return false;
   Part* parts = (Part*)(progress + slots);
   for (Int i = 0; i < slots; ++i) {

@@ -10,9 +10,11 @@ import numpy as np
 
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.pipeline import LOADS_AHEAD, Feed
+from rnnjax._src.ops.native import cores
 from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.config import ExecutionSpec, parse_bytes
+from rnnjax._src.run.cost import Cost
 from rnnjax._src.run.devices import free_bytes
 from rnnjax._src.run.memory_report import TooLarge
 from rnnjax._src.run.plan import Plan
@@ -21,6 +23,7 @@ from rnnjax._src.run.rules import Rules
 
 FREE_SHARE = 0.9  # the rest is for fragmentation and the libraries' own buffers
 CHUNK_BYTES = {"cpu": 32 * 2**20, "gpu": 2**30}  # a longer chunk is no faster
+KEPT_BY_MALLOC = 32 * 2**20  # glibc keeps a smaller buffer once freed, and dispatches wander between threads
 Readings = Sequence[tuple[str, Examples]]  # "score" or "predict", and on what
 
 
@@ -42,10 +45,14 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in jax.tree.leaves(tree))
 
 
-def _working_bytes(program: Any, results: int) -> int:
-    """Its temporary buffers, and that many sets of results."""
+def _working_bytes(program: Any, plan: Plan, cost: Cost) -> int:
+    """Its temporary buffers, two sets of results, and what XLA does not see."""
     use = program.memory_analysis()
-    return use.temp_size_in_bytes + results * (use.output_size_in_bytes - use.alias_size_in_bytes)
+    kept = 2 * use.temp_size_in_bytes * (plan.device == "cpu" and use.temp_size_in_bytes < KEPT_BY_MALLOC)
+    fused = [each for layer, each in cost.problems.items() if plan.kernels[layer] == "fused"]
+    packed = max((16 * each.size * (each.inputs + each.size) for each in fused), default=0)
+    scratch = 2 * packed * min(cores(), plan.micro_batch)  # each thread's own weights and gradient
+    return use.temp_size_in_bytes + 2 * (use.output_size_in_bytes - use.alias_size_in_bytes) + kept + scratch
 
 
 class Sizes(NamedTuple):
@@ -135,7 +142,7 @@ class Fitter:
             programs = self.programs.under(sized(sizes))
             update, carry = programs.updater(job), programs.blank_carry(programs.training_feed(job))
             rows = update.program.memory_analysis().alias_size_in_bytes if update.touched else 0
-            return _working_bytes(update.program, 2) + _bytes(carry) // plan.devices + rows
+            return _working_bytes(update.program, plan, rules.cost) + _bytes(carry) // plan.devices + rows
 
         def seconds(sizes: Sizes) -> float:
             recomputes = sizes.steps is not None and not chunks_first
@@ -152,7 +159,8 @@ class Fitter:
         def need(sizes: Sizes) -> int:
             programs = self.programs.under(sized(sizes))
             return max(
-                _working_bytes(programs.reader(method, each), 2) + self._streamed_bytes(programs.reading_feed(each))
+                _working_bytes(programs.reader(method, each), plan, self.rules.cost)
+                + self._streamed_bytes(programs.reading_feed(each))
                 for method, each in self.readings
             )
 
