@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rnnjax._src.run.register import register
     from rnnjax._src.run.run import Run, load
     from rnnjax._src.run.train import train
+    from rnnjax._src.sweep.results import Sweep
+    from rnnjax._src.sweep.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,9 +28,11 @@ __all__ = [
     "RnnjaxError",
     "Run",
     "RunError",
+    "Sweep",
     "TrainingError",
     "load",
     "register",
+    "sweep",
     "train",
 ]
 
@@ -43,6 +47,8 @@ _HOMES = {
     "load": "run.run",
     "register": "run.register",
     "train": "run.train",
+    "Sweep": "sweep.results",
+    "sweep": "sweep.sweep",
 }
 
 

@@ -10,13 +10,15 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmark.worker import CPU, environment
 
 
 class Finished(NamedTuple):
     seconds: float
     output: str
-    peak_bytes: int  # resident, less the pages of mapped files; sampled every 20 ms
+    peak_bytes: int  # resident, less the pages of mapped files, with a sweep's workers; sampled
     resident_bytes: int  # the system's own high-water mark, mapped files included
 
 
@@ -31,11 +33,13 @@ def finished(arguments: list[str], **variables: str) -> Finished:
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, *arguments], env=settings, stdout=pipe, stderr=pipe, text=True) as process:
         while output is None:
-            with contextlib.suppress(OSError):
-                peak = max(peak, status_bytes("RssAnon|RssShmem", process.pid))
+            with contextlib.suppress(OSError, psutil.Error):
                 resident = max(resident, status_bytes("VmHWM", process.pid))
+                workers = psutil.Process(process.pid).children() if "sweep" in arguments else []
+                pids = [process.pid, *(each.pid for each in workers)]
+                peak = max(peak, sum(status_bytes("RssAnon|RssShmem", pid) for pid in pids))
             with contextlib.suppress(subprocess.TimeoutExpired):
-                output, errors = process.communicate(timeout=0.02)
+                output, errors = process.communicate(timeout=0.1 if "sweep" in arguments else 0.02)
     if process.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{errors}")
     return Finished(time.perf_counter() - began, output, peak, resident)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+Rows = list[dict[str, str]]
+
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
@@ -15,6 +17,11 @@ def markdown(rows: Sequence[Mapping[str, str]]) -> str:
     widths = [max(len(line[at]) for line in cells) for at in range(len(columns))]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+
+
+def shown(rows: Rows) -> Rows:
+    print("\n" + markdown(rows), flush=True)
+    return rows
 
 
 def draw_chart(results: Sequence[Mapping[str, Any]], hardware: str, path: Path) -> None:

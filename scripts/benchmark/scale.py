@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from benchmark import large_data, process
-from benchmark.report import figure, markdown
+from benchmark.report import Rows, figure, shown
 from benchmark.worker import CPU, Worker
 from benchmark.workloads import Workload
 
-Rows = list[dict[str, str]]
-EMBEDDING = {"batch": 500, "time": 30, "size": 300}
-
-
-def _shown(rows: Rows) -> Rows:
-    print("\n" + markdown(rows), flush=True)
-    return rows
+EMBEDDING: dict[str, Any] = {"batch": 500, "time": 30, "size": 300}
 
 
 def _gb(count: float) -> str:
@@ -70,7 +64,7 @@ def limits(options: argparse.Namespace) -> Rows:
                         "loss": f"{run['train_loss']:.7f}",
                     }
                 )
-    return _shown(rows)
+    return shown(rows)
 
 
 def memory(options: argparse.Namespace) -> Rows:
@@ -88,7 +82,7 @@ def memory(options: argparse.Namespace) -> Rows:
             "PyTorch, whole process": process.finished(["-c", loop.format(name)]).resident_bytes,
         }
         rows.append({"MB": name, **{key: figure(size / 1e6) for key, size in sizes.items()}})
-    return _shown(rows)
+    return shown(rows)
 
 
 def embedding(options: argparse.Namespace) -> Rows:
@@ -112,13 +106,13 @@ def embedding(options: argparse.Namespace) -> Rows:
                 "peak GB": _gb(ours["resident_bytes"]),
             }
         )
-    return _shown(rows)
+    return shown(rows)
 
 
 def shards(options: argparse.Namespace) -> Rows:
     found = _asked("sharded_state", {"JAX_NUM_CPU_DEVICES": "4"}, size=19_000)
     row = {"state, GB": _gb(found["whole"]), "on each device": ", ".join(map(_gb, found["held"]))}
-    return _shown([row | {"peak GB": _gb(found["resident"]), "ms an update": figure(found["ms"])}])
+    return shown([row | {"peak GB": _gb(found["resident"]), "ms an update": figure(found["ms"])}])
 
 
 def growth(options: argparse.Namespace) -> Rows:
@@ -136,4 +130,4 @@ def growth(options: argparse.Namespace) -> Rows:
         training = statistics.median(b["timing"]["train_s"] / a["timing"]["train_s"] for a, b in runs)
         whole = statistics.median(b["seconds"] / a["seconds"] for a, b in runs)
         rows.append({"ten times the": name, "training": f"{training:.1f}x", "whole process": f"{whole:.1f}x"})
-    return _shown(rows)
+    return shown(rows)

@@ -9,6 +9,7 @@ from rnnjax._src.data.source import SOURCES
 from rnnjax._src.engine.optimizers import OPTIMIZERS
 from rnnjax._src.nn.layer import LAYERS
 from rnnjax._src.run.config import ExecutionSpec, TrainSpec
+from rnnjax._src.run.sweep_spec import Axis, SweepSpec
 from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.tasks.task import TASKS
 
@@ -111,7 +112,14 @@ def test_a_bad_override_is_quoted(load, override, message):
 def test_the_reference_names_every_type_and_key():
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs" / "config.md").read_text()))))
     registries = [registry.classes for registry in (SOURCES, TASKS, LAYERS, OPTIMIZERS)]
-    classes = [Config, TrainSpec, ExecutionSpec, *(cls for each in registries for cls in each.values())]
+    classes = [
+        Config,
+        SweepSpec,
+        Axis,
+        TrainSpec,
+        ExecutionSpec,
+        *(cls for each in registries for cls in each.values()),
+    ]
     assert {
         *(key for cls in classes for key in cls.model_fields),
         *(name for each in registries for name in each),

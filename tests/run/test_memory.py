@@ -112,7 +112,9 @@ def test_a_large_batch_is_accumulated_within_the_limit_and_predicts_within_it():
 
 def test_when_nothing_fits_the_error_says_what_needs_how_much_and_its_remedy_works(tmp_path):
     settings = config(model=[{"type": "lstm", "size": 200}], train={"steps": 1})
-    with pytest.raises(rnnjax.ConfigError, match=r"(?s)parameters +638 KiB.*optimizer state +1.25 MiB.*fsdp") as caught:
+    with pytest.raises(
+        rnnjax.ConfigError, match=r"(?s)parameters +638 KiB.*optimizer state +1.25 MiB.*adagrad"
+    ) as caught:
         rnnjax.train(settings, data=RAGGED, out=tmp_path / "run", overrides=["execution.memory_limit=1MiB"])
     assert not list(tmp_path.iterdir())
     remedy = re.search(r"execution.memory_limit=\w+", str(caught.value))[0]

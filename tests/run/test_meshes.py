@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import assert_same_params, config, sequences, start
+from helpers import assert_same_params, config, sentences, sequences, start
 
 import rnnjax
 from rnnjax._src.data import storage
@@ -42,13 +42,13 @@ def test_a_run_goes_on_from_mesh_to_mesh_as_on_one_device(alone, tmp_path, monke
         return chosen(loop)
 
     monkeypatch.setattr(Loop, "chosen_params", watched)
-    for steps, mesh in ((4, "{data: 1, fsdp: 4}"), (8, "{data: 2, fsdp: 2}"), (12, "{data: 1, fsdp: 3}")):
+    for steps, mesh in ((4, "{fsdp: 4}"), (6, "{data: 2}"), (8, "{fsdp: 2}"), (12, "{fsdp: 3}")):
         overrides = [f"train.steps={steps}", f"execution.mesh={mesh}"]
         run = rnnjax.train(SETTINGS, data=DATA, out=tmp_path, resume=True, overrides=overrides)
     assert_same_params(rnnjax.load(tmp_path).params, alone.params, 2e-6)
     assert run.summary["test"] == pytest.approx(alone.summary["test"], rel=1e-5)
     whole = sum(each.nbytes for each in alone.params.values())
-    assert held == pytest.approx([whole / 4, whole / 2, whole / 3], rel=0.1)
+    assert held == pytest.approx([whole / 4, whole, whole / 2, whole / 3], rel=0.1)
 
     large = next((tmp_path / "checkpoints" / "12").rglob("*.npy"))
     large.write_bytes(large.read_bytes()[:-1] + b"\x7f")
@@ -88,6 +88,17 @@ def test_two_processes_equal_one_device_and_one_of_them_speaks(alone, tmp_path):
     assert json.loads(outputs[0][0])["test"] == pytest.approx(alone.summary["test"], rel=1e-5)
     assert not outputs[1][0] and "plan:" in outputs[0][1] and "plan:" not in outputs[1][1]
     assert_same_params(rnnjax.load(tmp_path / "run").params, alone.params, 2e-6)
+
+
+@pytest.mark.slow
+def test_two_processes_carry_the_state_of_streams(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text(" ".join(sentences(60)))
+    monkeypatch.chdir(tmp_path)
+    text = ["data={type: text, path: a.txt, window: 7}", "model=[{type: gru, size: 5}]"]
+    with two_processes(tmp_path, *text) as processes:
+        statuses, outputs = ended(processes)
+    assert statuses == [0, 0], outputs
+    assert_same_params(rnnjax.load("run").params, rnnjax.train(SETTINGS, overrides=text).params, 2e-6)
 
 
 @pytest.mark.slow

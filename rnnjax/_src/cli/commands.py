@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnjax._src.cli.printing import score_table, to_csv
+from rnnjax._src.cli.printing import score_table
+from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.run import team
 from rnnjax._src.run.devices import split_cores
 from rnnjax._src.run.run import load
@@ -42,6 +43,17 @@ def _train(arguments: Namespace) -> Result:
         f"(compiling took {timing['compile_s']:.1f} s). The weights of step {summary['best_step']:,} are in {out}."
     )
     return summary, f"{headline}\n{score_table(summary)}"
+
+
+def _sweep(arguments: Namespace) -> Result:
+    from rnnjax._src.sweep import board, results, sweep  # Optuna takes a while to import
+
+    out = arguments.out or _default_out(arguments.config, arguments.resume)
+    summary = sweep.sweep(arguments.config, out=out, resume=arguments.resume, overrides=arguments.overrides).summary
+    trials, metric = summary["trials"], summary["metric"]
+    leaders = [each for each in results.ranked(trials, metric) if each["state"] == "complete"][: board.SHOWN]
+    lines = [f"{board.tally([each['state'] for each in trials], len(trials))}.", board.ranking(leaders, metric)]
+    return summary, "\n".join([*lines, f"{out} has results.csv, report.html, best.yaml and the best runs."])
 
 
 def _evaluate(arguments: Namespace) -> Result:
@@ -109,7 +121,7 @@ def _import(name: str) -> None:
         raise ConfigError(f"--import {name}: another module is already called {module!r}. Rename the file.")
 
 
-_COMMANDS = {"train": _train, "eval": _evaluate, "predict": _predict, "generate": _generate}
+_COMMANDS = {"train": _train, "sweep": _sweep, "eval": _evaluate, "predict": _predict, "generate": _generate}
 
 
 def _set_up_devices(arguments: Namespace) -> None:

@@ -28,11 +28,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         added.add_argument("--import", dest="imports", metavar="MODULE", action="append", default=[], help=about)
         return added
 
-    train = command("train", "train a model from a config")
-    train.add_argument("config", metavar="CONFIG", help="a YAML file, or the built-in 'quickstart'")
-    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="like model.encoder.size=64")
-    train.add_argument("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
-    train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    def from_config(name: str, summary: str) -> argparse.ArgumentParser:
+        added = command(name, summary)
+        added.add_argument("config", metavar="CONFIG", help="a YAML file, or the built-in 'quickstart'")
+        added.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="like model.encoder.size=64")
+        added.add_argument("--out", metavar="DIR", help="the directory to write (default: a new one under runs/)")
+        added.add_argument("--resume", action="store_true", help="go on from where it was stopped")
+        return added
+
+    train = from_config("train", "train a model from a config")
+    from_config("sweep", "train and rank the trials of a config's sweep section")
     several = train.add_argument_group("several processes", "Under Slurm's srun, the count and the id are its own.")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0; starts jax.distributed")
     several.add_argument("--processes", metavar="N", type=int, help="how many take part")
@@ -112,7 +117,7 @@ def _run_in_team(command: str, arguments: argparse.Namespace, owns_process: bool
 def _run(command: str, arguments: argparse.Namespace, owns_process: bool) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the result
-            if owns_process and command == "train":  # the other imports take about as long as the compiler
+            if owns_process and command in ("train", "sweep"):  # the other imports take about as long as the compiler
                 from rnnjax._src.ops.native import build_meanwhile
 
                 build_meanwhile()

@@ -40,6 +40,10 @@ class OptimizerSpec(Spec):
         numbers = {key: float(value) for key, value in self if isinstance(value, int | float)}
         return {"final_lr_fraction": 0.01 if self.schedule == "exponential" else 0.0, **numbers, "steps": float(steps)}
 
+    def untraced(self) -> dict[str, Any]:
+        """All that the compiled program depends on."""
+        return {key: "traced" if isinstance(value, int | float) else value for key, value in self}
+
     def learning_rate(self, values: Values, step: Any, xp: Any = jnp) -> Any:
         """`lr` times a unit curve: a linear warm-up, then the schedule over the remaining steps."""
         warmup, floor = values["warmup"], values["final_lr_fraction"]
@@ -111,6 +115,9 @@ class SGD(OptimizerSpec):
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.trace(values["momentum"]) if self.momentum else optax.identity()
+
+    def untraced(self) -> dict[str, Any]:
+        return super().untraced() | {"momentum": bool(self.momentum)}
 
 
 @OPTIMIZERS.add("adam")

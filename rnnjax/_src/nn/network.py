@@ -28,17 +28,18 @@ def _entries(state: Any, *prefix: str) -> list[tuple[str, Any, Any]]:
     ]
 
 
+def dropout_rates(specs: Sequence[LayerSpec], ends: Ends) -> dict[str, float]:
+    """Those above 0, by "layer.key"."""
+    layers = (*specs, *ends.head_layers)
+    return {f"{spec.name}.{key}": rate for spec in layers for key, rate in spec.rates().items() if rate}
+
+
 class Network:
     """Every array but the random streams is stored. Only `nnx.Param` is trained."""
 
     def __init__(self, specs: Sequence[LayerSpec], ends: Ends) -> None:
         self.specs, self._ends = tuple(specs), ends
-        self.rates = {
-            f"{spec.name}.{key}": rate
-            for spec in (*specs, *ends.head_layers)
-            for key, rate in spec.rates().items()
-            if rate
-        }
+        self.rates = dropout_rates(specs, ends)
         self._outline = nnx.eval_shape(lambda: Model(specs, ends, nnx.Rngs(0)))
         self._graph, state = nnx.split(self._outline)
         self._entries, self._structure = _entries(state), jax.tree.structure(state)

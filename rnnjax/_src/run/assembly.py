@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from rnnjax._src.data.source import Dataset
 from rnnjax._src.engine.optimizers import OptimizerSpec
 from rnnjax._src.engine.step import Hyper
 from rnnjax._src.nn.layer import LayerSpec
-from rnnjax._src.nn.network import Network
+from rnnjax._src.nn.network import Network, dropout_rates
 from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import BoundModuleSpec, ModuleSpec
 from rnnjax._src.run.config import Config
@@ -117,6 +118,20 @@ def _batch_and_epoch(config: Config, dataset: Dataset) -> tuple[int, int | None]
     return min(wanted, count), steps_per_epoch(count, wanted)  # a larger batch would be padding
 
 
+def hyper_of(config: Config, steps: int, rates: Mapping[str, float]) -> Hyper:
+    return Hyper(
+        seed=np.uint32(config.seed),
+        optimizer={key: np.float32(value) for key, value in config.optimizer.values(steps).items()},
+        dropout={site: np.float32(rate) for site, rate in rates.items()},
+    )
+
+
+def rates_of(config: Config, schema: Schema) -> dict[str, float]:
+    """As `Network.rates`, without building the network."""
+    layers = _layers(config, schema)
+    return dropout_rates(layers, config.task.build(schema, layers).ends)
+
+
 def build_job(config: Config, data: Any, module: Any = None) -> Job:
     """`data` is what Python passes, or that already prepared."""
     dataset, train = data if isinstance(data, Dataset) else prepare_data(config, data), config.train
@@ -136,11 +151,7 @@ def build_job(config: Config, data: Any, module: Any = None) -> Job:
     steps = train.epochs * epoch if train.epochs else train.steps or DEFAULT_STEPS
     if steps >= 2**31:
         raise ConfigError(f"train.epochs: that is {steps:,} steps, and a run counts at most {2**31 - 1:,}. Lower it.")
-    hyper = Hyper(
-        seed=np.uint32(config.seed),
-        optimizer={key: np.float32(value) for key, value in config.optimizer.values(steps).items()},
-        dropout={site: np.float32(rate) for site, rate in parts.network.rates.items()},
-    )
+    hyper = hyper_of(config, steps, parts.network.rates)
     eval_every = train.eval_every or (epoch if train.epochs else min(max(epoch, 50), 500))
     order_seed = config.data.seed if config.data.shuffle else None
     return Job(parts, dataset, hyper, batch, steps, eval_every, train.checkpoint_every, train.patience, order_seed)

@@ -16,6 +16,7 @@ from rnnjax._src.nn.layer import LAYERS, LayerSpec, layer_names, named
 from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import describe_module
 from rnnjax._src.ops.dispatch import KERNELS
+from rnnjax._src.run.sweep_spec import SweepSpec
 from rnnjax._src.spec.base import Count, Seed, Spec, invalid
 from rnnjax._src.spec.documents import KeyPath, explain, line_of, parse_yaml, plain
 from rnnjax._src.spec.errors import ConfigError, suggest
@@ -113,6 +114,7 @@ class Config(Spec):
     optimizer: Annotated[SerializeAsAny[OptimizerSpec], OPTIMIZERS.validator] = Adam(type="adam")
     train: TrainSpec = TrainSpec()
     execution: ExecutionSpec = ExecutionSpec()
+    sweep: Annotated[SweepSpec | None, Field(exclude=True)] = None  # never stored with a run: it may hold a password
 
     @model_validator(mode="before")
     @classmethod
@@ -162,7 +164,16 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 def read_config(source: ConfigSource, overrides: Sequence[str], data: Any, module: Any = None) -> Config:
     """`data` is what Python passes in place of a file. It settles `data.type` when the config does not."""
+    return read_document(source, overrides, data, module)[0]
+
+
+def read_document(
+    source: ConfigSource, overrides: Sequence[str], data: Any, module: Any = None
+) -> tuple[Config, dict[str, Any]]:
+    """Also gives the config as it was written, without defaults."""
     origin, text = "config", None
+    if isinstance(source, Config) and source.sweep:
+        source = {**source.model_dump(), "sweep": source.sweep.model_dump()}
     if isinstance(source, str | os.PathLike):
         origin, text = os.fspath(source), read_text(_find(source), ConfigError)
     document = plain(source, origin) if text is None else parse_yaml(text, origin)
@@ -174,7 +185,7 @@ def read_config(source: ConfigSource, overrides: Sequence[str], data: Any, modul
         document["model"] = [describe_module(module)]
     overridden = {_override(document, each): each for each in overrides}
     try:
-        return Config.model_validate(_completed(document, data))
+        return Config.model_validate(_completed(document, data)), document
     except ValidationError as error:
 
         def place(path: KeyPath) -> str:
@@ -235,9 +246,17 @@ def _override(document: dict[str, Any], override: str) -> KeyPath:
     """Sets one key in place, and returns where that was."""
     origin = f"override {override!r}"
     key, equals, text = override.partition("=")
-    parts = re.findall(r"[^.\[\]\s]+", key)
-    if not equals or not parts:
+    if not equals:
         raise ConfigError(f"{origin}: write it as key=value, like optimizer.lr=0.01.")
+    return set_key(document, key, parse_yaml(text, origin), origin)
+
+
+def set_key(document: dict[str, Any], key: str, value: Any, origin: str) -> KeyPath:
+    parts = re.findall(r"[^.\[\]\s]+", key)
+    if not parts:
+        raise ConfigError(f"{origin}: write it as key=value, like optimizer.lr=0.01.")
+    if parts[:2] == ["sweep", "space"] and parts[2:]:  # whose own keys have dots
+        parts[2:] = [".".join(parts[2:])]
     if parts[0] == "model":
         document.setdefault("model", _default_model(document))
     node: Any = document
@@ -256,7 +275,7 @@ def _override(document: dict[str, Any], override: str) -> KeyPath:
             path.append(part)
         else:
             raise ConfigError(f"{origin}: {path[-1]} is the single value {node!r}, so it has no key {part!r}.")
-    node[path[-1]] = parse_yaml(text, origin)
+    node[path[-1]] = value
     if path in (["train", "steps"], ["train", "epochs"]) and node[path[-1]] is not None:
         node.pop("epochs" if path[-1] == "steps" else "steps", None)  # the override says how long, in either unit
     return tuple(path)

@@ -26,15 +26,18 @@ class Cost:
     parameters: int  # that an update touches
     time: int  # the steps of an example
 
+    def update_seconds(self, platform: str) -> float:
+        return self.parameters * (3e-9 if platform == "cpu" else 2e-11)
+
     def step_seconds(self, platform: str, rows: int, micro_batches: int = 1, chunked: bool = False) -> float:
         """A guess, good to a small factor. It uses no clock, so a plan that follows from it is repeatable."""
         sequential = sum(each.time * each.layers * each.directions for each in self.problems.values())
         if platform == "cpu":  # reading the weights at every step costs as much as a few more rows
             work = (rows + 2 * (micro_batches - 1) * cores()) * self.flops / (60e9 * cores())
-            each, fixed = sequential * 1e-6 + self.parameters * 3e-9, 1e-5
+            each, fixed = sequential * 1e-6, 1e-5
         else:
-            work, each, fixed = rows * self.flops / 20e12, sequential * 2e-5 + self.parameters * 2e-11, 1e-4
-        return (work + micro_batches * each) * (RECOMPUTING if chunked else 1) + fixed
+            work, each, fixed = rows * self.flops / 20e12, sequential * 2e-5, 1e-4
+        return (work + micro_batches * (each + self.update_seconds(platform))) * (RECOMPUTING if chunked else 1) + fixed
 
 
 def _matmuls(jaxpr: Any, trips: int = 1) -> Iterator[tuple[int, int]]:

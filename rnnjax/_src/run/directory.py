@@ -144,7 +144,7 @@ class RunDirectory:
 
     def require_same_run(self, config: Config) -> None:
         before = self.config()
-        for key, old, new in _differences(before.model_dump(), config.model_dump(), ()):
+        for key, old, new in differences(before.model_dump(), config.model_dump(), ()):
             if not key.startswith(_MAY_CHANGE):
                 raise RunError(
                     f"{self.path} cannot resume: {key} was {old} and is now {new}. Only the run's length, its "
@@ -155,14 +155,14 @@ class RunDirectory:
             note(f"the {config.optimizer.schedule} schedule now spans the new length, so the learning rate jumps.")
 
 
-def _differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, str, str]]:
+def differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, str, str]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _differences(old.get(key), new.get(key), (*path, key))
-    elif path == ("model",) and len(old) != len(new):
+            yield from differences(old.get(key), new.get(key), (*path, key))
+    elif path == ("model",) and len(old or ()) != len(new or ()):
         yield "model", f"{len(old)} layers", f"{len(new)} layers"
     elif path == ("model",):
         for at, layers in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*layers, (*path, at))
+            yield from differences(*layers, (*path, at))
     elif old != new:
         yield spell(path), repr(old), repr(new)

@@ -4,13 +4,24 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from rnnjax._src.data.storage import blocks, is_large
 from rnnjax._src.engine.sharding import REPLICATED, Cut, Devices, Placement
 from rnnjax._src.engine.sparse import Table
 from rnnjax._src.run.assembly import Parts
 from rnnjax._src.run.plan import Plan
+
+
+def _copied_in_blocks(array: np.ndarray, placement: Placement) -> Array:
+    """Put whole, it would be in memory three times: mapped, copied and placed."""
+    write = jax.jit(jax.lax.dynamic_update_slice_in_dim, static_argnums=3, donate_argnums=0)
+    placed, first = jnp.zeros(array.shape, array.dtype, device=placement.sharding()), 0
+    for block in blocks(array):
+        placed, first = write(placed, placement.put(block), first, 0).block_until_ready(), first + len(block)
+    return placed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Home:
             return array
         if self.on_host:
             return np.array(array)
+        if self.cut is None and writable and is_large(array):
+            return _copied_in_blocks(array, placement)
         if self.cut is None:
             return placement.put(np.array(array) if writable else array)
         outline, sharding = self.outline(), placement.sharding(self.spec)
@@ -61,8 +74,10 @@ class Home:
 class Homes:
     def __init__(self, parts: Parts, plan: Plan) -> None:
         network = parts.network
+        self.lanes = (plan.trials,) if plan.trials > 1 else ()  # the leading axis of every array
 
         def home(name: str, shape: tuple[int, ...], dtype: Any) -> Home:
+            shape = (*self.lanes, *shape)
             if name == network.sparse and plan.embedding == "host":
                 return Home(shape, dtype, on_host=True)
             if plan.fsdp == 1 or name not in network.trained or max(shape, default=0) < plan.fsdp:
@@ -71,7 +86,7 @@ class Homes:
 
         self.params = {name: home(name, each.shape, each.dtype) for name, each in network.shapes.items()}
         self.optimizer = {
-            name: self.params.get(parts.optimizer.owner(name) or "", Home(each.shape, each.dtype))
+            name: self.params.get(parts.optimizer.owner(name) or "", Home((*self.lanes, *each.shape), each.dtype))
             for name, each in parts.optimizer_shapes.items()
         }
         cuts = {name: each.cut for name, each in self.params.items() if each.cut and name != network.sparse}
@@ -81,7 +96,7 @@ class Homes:
         if network.sparse:
             table = self.params[network.sparse]
             place: Any = "host" if table.on_host else "shards" if table.cut else "device"
-            self.table = Table(network.sparse, table.shape[0], place)
+            self.table = Table(network.sparse, network.shapes[network.sparse].shape[0], place)
 
 
 def touched_rows(tree: Any, ids: np.ndarray, placement: Placement) -> Any:

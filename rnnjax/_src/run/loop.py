@@ -40,6 +40,17 @@ def _flat_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+def snapshot_of(state: State, best: Arrays, progress: Progress, batch: int) -> Snapshot:
+    """`state` is on the host. Only the batch's own carries are saved: how many slots pad it depends on the plan."""
+    carry = {_flat_name(path): each[:batch] for path, each in jax.tree.leaves_with_path(state.carry)}
+    groups: Any = {"params": state.params, "optimizer": state.optimizer, "best": best, "carry": carry}
+    return Snapshot(progress.step, groups, dataclasses.asdict(progress))
+
+
+def all_finite(*groups: Any) -> bool:
+    return all(np.isfinite(block).all() for group in groups for each in group.values() for block in blocks(each))
+
+
 def require_fit(saved: Arrays, shapes: dict[str, Any], remedy: str) -> None:
     for name in {**shapes, **saved}:
         was, wanted = (list(each[name].shape) if name in each else "absent" for each in (saved, shapes))
@@ -52,7 +63,6 @@ def _restored(job: Job, programs: Programs, snapshot: Snapshot) -> State:
     require_fit(groups["params"], job.parts.network.shapes, "Restore the model's code, or train into a new directory.")
 
     def filled(path: Any, blank: np.ndarray) -> np.ndarray:
-        # Only the batch's own rows are saved: how many slots pad it depends on the plan.
         if blank.size:
             blank[: job.batch] = groups["carry"][_flat_name(path)]
         return blank
@@ -76,8 +86,7 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        patience = self.job.patience
-        return self.progress.step >= self.job.steps or (patience is not None and self.progress.stale >= patience)
+        return self.progress.step >= self.job.steps or self.progress.out_of_patience(self.job.patience)
 
     def chosen_params(self) -> Arrays:
         """Ends training: the rest of the state is let go, and the weights are not copied."""
@@ -175,32 +184,21 @@ class Loop:
             record["val"], self._val_loss = metrics, metrics["loss"]  # type: ignore[assignment]
             if not all(map(math.isfinite, metrics.values())):
                 raise self._diverged("the validation loss is", progress.step)
-            if progress.step % job.eval_every:
-                progress.closing = metrics
-            elif progress.validated(metrics):
+            if progress.validated(metrics, regular=progress.step % job.eval_every == 0):
                 self.best = {}  # first, or there would be two
                 self.best = {name: each if self.finished else set_aside(each) for name, each in self._params().items()}
         if history:
             history.add(record, (progress.step - self.start) * job.batch / self.seconds["train"])
 
-    def require_finite(self, *groups: Arrays) -> None:
+    def require_finite(self, *groups: Any) -> None:
         """A loss is computed before its update, so a finite one does not vouch for the state after it."""
-        if not all(np.isfinite(block).all() for group in groups for each in group.values() for block in blocks(each)):
+        if not all_finite(*groups):
             raise self._diverged("the weights or their optimizer state are", self.progress.step)
 
     def _save(self, writer: CheckpointWriter | None) -> float:
         """Returns when to save next."""
-        began, programs = time.monotonic(), self.programs
-        groups = {
-            "params": self._params(),
-            "optimizer": programs.fetched(programs.homes.optimizer, self.state.optimizer),
-        }
-        self.require_finite(*groups.values())
-        carry = {
-            _flat_name(path): programs.placement.fetch(each)[: self.job.batch]
-            for path, each in jax.tree.leaves_with_path(self.state.carry)
-        }
+        began, state = time.monotonic(), self.programs.fetched_state(self.state)
+        self.require_finite(state.params, state.optimizer)
         if writer:
-            groups |= {"best": self.best, "carry": carry}
-            writer.save(Snapshot(self.progress.step, groups, dataclasses.asdict(self.progress)))
+            writer.save(snapshot_of(state, self.best, self.progress, self.job.batch))
         return began + max(CHECKPOINT_EVERY_S, (time.monotonic() - began) / CHECKPOINT_SHARE)

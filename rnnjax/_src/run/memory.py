@@ -183,7 +183,9 @@ class Fitter:
     ) -> tuple[Sizes, int]:
         """Sizes that fit, or the smallest there are; and what they need."""
         cost, copies = self.rules.cost, self._copies(plan)
-        guess = copies * sizes.rows * cost.activation_bytes * min((sizes.steps or cost.time) / cost.time, 1)
+        guess = (
+            copies * plan.trials * sizes.rows * cost.activation_bytes * min((sizes.steps or cost.time) / cost.time, 1)
+        )
         if guess > 4 * room:  # no use compiling it
             sizes = min(self._smaller(sizes, room / guess, free_rows), key=seconds, default=sizes)
         for attempt in range(1, 64):

@@ -38,7 +38,7 @@ def _remedies(needs: dict[str, int], rules: Rules, parts: Parts, job: Job | None
         first, largest = network.specs[0], max(network.shapes, key=lambda name: network.shapes[name].size)
         if job and isinstance(first, EmbeddingSpec) and not first.sparse and largest == f"{first.name}/table":
             yield f"model.{first.name}.sparse=true, so that the table has no gradient and can stay on the host"
-        if job:
+        if job and (rules.platform != "cpu" or rules.processes > 1):  # a CPU's devices share one memory
             yield "execution.mesh.fsdp=N, which cuts the parameters and their optimizer state over N devices"
         if needs["optimizer_bytes"] > 1.5 * needs["parameter_bytes"]:
             yield "optimizer.type=adagrad or rmsprop, whose state is half as large, or sgd, which has none"

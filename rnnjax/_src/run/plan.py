@@ -17,6 +17,7 @@ class Plan(Spec):
     eval_batch: Count  # a device
     steps_per_dispatch: Count
     residency: Literal["device", "stream"]
+    trials: Count = 1  # of a sweep, that train as one vmapped program
     processes: Count = 1
     fsdp: Count = 1  # of the devices, how many share one copy of the weights
     time_chunk: Count | None = None

@@ -111,6 +111,19 @@ class Planner:
     def choose(self) -> Plan:
         return self.fitted(self._fastest() if self._home.processes == 1 else self._leaders_rule())
 
+    def for_trials(self, trials: int) -> Plan:
+        """By rule, for a sweep's group of that many."""
+        rules = self._home
+        plans = [plan for plan in rules.candidates() if trials == 1 or "cudnn" not in plan.kernels.values()]
+        if not plans:
+            raise ConfigError("execution.kernel: cudnn cannot train a group of trials. Set sweep.group_size: 1.")
+        plan = self._from_first_sound(plans)[0].but(trials=trials, reason="by rule, in a sweep")
+        return self.fitted(plan.but(eval_batch=min(plan.eval_batch, max(plan.eval_batch // trials, plan.micro_batch))))
+
+    @property
+    def rules(self) -> Rules:
+        return self._home
+
     def _leaders_rule(self) -> Plan:
         """Nothing is timed: a candidate that failed in one process would leave the others waiting."""
         with team.failing_together():

@@ -70,11 +70,19 @@ class Programs:
         self._data_specs = (ROWS if plan.residency == "stream" else REPLICATED, SLOTS)
         self._resident: dict[int, tuple[dict[str, np.ndarray], dict[str, Array]]] = {}
 
-    def under(self, plan: Plan) -> "Programs":
-        """Shares what is compiled."""
+    def under(self, plan: Plan, resident: dict[int, Any] | None = None) -> "Programs":
+        """Shares what is compiled. Programs that are given the same `resident` share the data on the device too."""
         other = copy.copy(self)
         other._adopt(plan)
+        if resident is not None:
+            other._resident = resident
         return other
+
+    def _for_each_trial(self, function: Any, axes: Any) -> Any:
+        return jax.vmap(function, axes) if self.homes.lanes else function
+
+    def _hyper(self, job: Job) -> Hyper:
+        return jax.tree.map(lambda value: np.broadcast_to(value, self.homes.lanes), job.hyper)
 
     @property
     def compile_s(self) -> float:
@@ -96,9 +104,9 @@ class Programs:
         self, name: Any, function: Any, args: Any, specs: Any, out: Any, by_shard: bool = True, **options: Any
     ) -> Any:
         """`name` tells functions apart that the plan's devices and the shapes do not."""
-        plan, shapes = self.plan, [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)]
+        plan, args = self.plan, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
         where = (plan.device, plan.devices, plan.fsdp, plan.residency, plan.embedding, plan.cuda_graphs)
-        key = (name, *where, *plan.kernels.values(), *shapes)
+        key = (name, *where, *plan.kernels.values(), *jax.tree.leaves(args))
         if key not in self._compiled.programs:
             began = time.perf_counter()
             if plan.cuda_graphs:
@@ -136,7 +144,8 @@ class Programs:
         if not feed.examples.layout.carried:
             return {}
         ctx = self._learner(feed.examples.layout).ctx
-        return blank_carry(self.parts.network, self.parts.task, feed.examples.outline(feed.slots), ctx)
+        carry = blank_carry(self.parts.network, self.parts.task, feed.examples.outline(feed.slots), ctx)
+        return jax.tree.map(lambda each: np.zeros((*self.homes.lanes, *each.shape), each.dtype), carry)
 
     def _touched(self, feed: Feed) -> Any:
         """For a table on the host: the program that says which of its rows a batch needs."""
@@ -150,13 +159,13 @@ class Programs:
         return jax.tree.map(lambda home: home.outline(touched.out_info.shape[0] if touched else 0), homes)
 
     def _state_homes(self) -> Any:
-        return State(Home((), np.int32), self.homes.params, self.homes.optimizer, {})  # type: ignore[arg-type]
+        return State(Home(self.homes.lanes, np.int32), self.homes.params, self.homes.optimizer, {})  # type: ignore[arg-type]
 
     def init(self, job: Job) -> State:
         """Each device computes only its own shards."""
         feed, homes = self.training_feed(job), self._state_homes()
-        init = self._learner(feed.examples.layout).init
-        args = self.placement.put((job.hyper, job.parts.network.given()))
+        init = self._for_each_trial(self._learner(feed.examples.layout).init, (0, None))
+        args = self.placement.put((self._hyper(job), job.parts.network.given()))
         state = self._compile(
             "init",
             lambda *args: jax.tree.map(Home.stored, homes, init(*args)),
@@ -182,6 +191,10 @@ class Programs:
         """Whole arrays on the host. They may share memory with the state, which the next update overwrites."""
         return {name: home.fetch(arrays[name], self.placement) for name, home in homes.items()}
 
+    def fetched_state(self, state: State) -> State:
+        groups = self.fetched(self.homes.params, state.params), self.fetched(self.homes.optimizer, state.optimizer)
+        return State(np.asarray(state.step), *groups, jax.tree.map(self.placement.fetch, state.carry))  # type: ignore[arg-type]
+
     def training_loads(
         self, job: Job, borders: Sequence[int] | np.ndarray, rehearsal: bool = False
     ) -> contextlib.AbstractContextManager[Iterator[Placed]]:
@@ -200,22 +213,23 @@ class Programs:
         spec = jax.tree.map(lambda home: home.spec, homes)._replace(carry=ROWS)
         program = self._compile(
             ("steps", layout, plan.time_chunk, *how.values()),
-            self._learner(layout, plan.time_chunk, **how).steps,
-            (state, job.hyper, *feed.outline(), np.int32(1)),
+            self._for_each_trial(self._learner(layout, plan.time_chunk, **how).steps, (0, 0, None, None, None)),
+            (state, self._hyper(job), *feed.outline(), np.int32(1)),
             (spec, REPLICATED, *self._data_specs, REPLICATED),
             (spec, REPLICATED),
             donate_argnums=0,
         )
-        return Updater(program, self.placement.put(job.hyper), self.placement, self._touched(feed))
+        return Updater(program, self.placement.put(self._hyper(job)), self.placement, self._touched(feed))
 
     def reader(self, method: str, examples: Examples) -> Any:
         """The compiled `score` or `predict`."""
         feed, chunk = self.reading_feed(examples), self.plan.eval_chunk
         reading = Reading(*feed.outline(), self.blank_carry(feed), np.bool_(True))  # type: ignore[arg-type]
+        by_trial = Reading(None, None, 0, None)  # type: ignore[arg-type]
         specs = {name: home.spec for name, home in self.homes.params.items()}
         return self._compile(
             (method, examples.layout, chunk),
-            getattr(self._learner(examples.layout, chunk), method),
+            self._for_each_trial(getattr(self._learner(examples.layout, chunk), method), (0, by_trial)),
             (self._outlines(self.homes.params, feed), reading),
             (specs, Reading(*self._data_specs, ROWS, REPLICATED)),  # type: ignore[arg-type]
             (REPLICATED if method == "score" else ROWS, ROWS),
@@ -239,12 +253,26 @@ class Programs:
 
     def score(self, params: dict[str, Any], examples: Examples) -> tuple[Metrics, dict[str, Metrics]]:
         """The model's metrics, and each baseline's."""
-        batches, _ = self._over_batches("score", params, examples)
-        model, baselines, count = jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
+        model, baselines, count = self._summed(params, examples)
         metrics = self.parts.task.metrics
         return metrics(model | {"count": count}), {
             name: metrics(each | {"count": count}) for name, each in baselines.items()
         }
+
+    def score_each_trial(self, params: dict[str, Any], examples: Examples) -> list[Metrics]:
+        model, _, count = self._summed(params, examples)
+        return [self.parts.task.metrics(sums) for sums in self.by_trial(model | {"count": count})]
+
+    def by_trial(self, tree: Any) -> list[Any]:
+        """Views of arrays on the host."""
+        if not self.homes.lanes:
+            return [tree]
+        leaves, structure = jax.tree.flatten(tree)
+        return [jax.tree.unflatten(structure, [each[at] for each in leaves]) for at in range(self.plan.trials)]
+
+    def _summed(self, params: dict[str, Any], examples: Examples) -> Any:
+        batches, _ = self._over_batches("score", params, examples)
+        return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
 
     def predict(self, params: dict[str, Any], examples: Examples) -> np.ndarray:
         batches, order = self._over_batches("predict", params, examples)

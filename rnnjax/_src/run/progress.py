@@ -32,8 +32,14 @@ class Progress:
         total, weight = np.sum(self.recent[-max(self.step // 10, 1) :], axis=0)
         return mean(total, weight)
 
-    def validated(self, metrics: Metrics) -> bool:
-        """Takes a regular evaluation, and says whether it is the best so far."""
+    def out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.stale >= patience
+
+    def validated(self, metrics: Metrics, regular: bool) -> bool:
+        """Takes an evaluation, and says whether its weights are now the best."""
+        if not regular:
+            self.closing = metrics
+            return False
         improved = self.best is None or metrics["loss"] < self.best["loss"]
         self.stale = 0 if improved else self.stale + 1
         if improved:

@@ -65,6 +65,9 @@ class _OptimizerSpec(_Custom, OptimizerSpec):
             return make(weight_decay=values["weight_decay"])
         return optax.chain(optax.add_decayed_weights(values["weight_decay"]), make())
 
+    def untraced(self) -> dict[str, Any]:
+        return super().untraced() | self.options()
+
     def state_name(self, path: tuple[Any, ...]) -> str:
         """With positions, as two parts of a chain may use the same name."""
         return jax.tree_util.keystr(path, simple=True, separator="/") or "state"
@@ -152,6 +155,21 @@ def register(
         LAYERS.add(name)(_spec_of(_LayerSpec, part, part.__init__, 2))
     REGISTERED[section, name] = Registered(found, name, _caller())
     return part
+
+
+def everything() -> list[tuple[Registered, Any]]:
+    """What another process needs in order to `restore` these registrations."""
+    specs = {"model": LAYERS.classes, "optimizer": OPTIMIZERS.classes}
+    return [
+        (each, losses.REGISTERED[name] if section == "loss" else specs[section][name].part[0])  # type: ignore[index]
+        for (section, name), each in REGISTERED.items()
+    ]
+
+
+def restore(parts: list[tuple[Registered, Any]]) -> None:
+    for each, part in parts:
+        register(each.name, part, kind=each.kind)  # type: ignore[arg-type]
+        REGISTERED[_SECTIONS[each.kind], each.name] = each
 
 
 def _caller() -> str:

@@ -24,6 +24,7 @@ from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.generation import Generator
 from rnnjax._src.run.loop import require_fit
 from rnnjax._src.run.memory import Fitter, Readings, memory_limit, readings_of
+from rnnjax._src.run.memory_report import TooLarge
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.rules import Rules
@@ -185,6 +186,9 @@ class Run:
             raise DataError(
                 "there is no held-out example with a target to score. Pass a file that has some with --data."
             )
+        return self._scores(splits)
+
+    def _scores(self, splits: Mapping[str, Examples]) -> dict[str, Any]:
         with persistent_compilation():
             programs = self._programs_for(max(splits.values(), key=len), readings_of(splits))
             return held_out_scores(programs, self.params, splits)
@@ -197,18 +201,22 @@ class Run:
         if key not in self._programs:
             if len(self._programs) == _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            sparse, device = self._parts.network.sparse, self._device()
-            execution = ExecutionSpec(
-                residency="stream",
-                memory_limit=self.config.execution.memory_limit,
-                embedding="host" if sparse and is_large(self.params[sparse]) else "auto",
-            )
-            cost, memory = trace_cost(self._parts, examples), memory_limit(execution, device)
-            rules = Rules(execution, cost, {"new": examples}, 1, [device], memory)
-            plan = rules.plan()
-            programs = Programs(self._parts, plan.but(eval_batch=min(1 << (plan.eval_batch - 1).bit_length(), rows)))
-            self._programs[key] = programs.under(Fitter(rules, programs, readings).fit(programs.plan))
+            try:
+                self._programs[key] = self._fitted(examples, readings, rows, self.config.execution.memory_limit)
+            except TooLarge:  # the run may have been cut over several devices, or had shorter sequences
+                self._programs[key] = self._fitted(examples, readings, rows, "auto")
+                note("this does not fit in the run's execution.memory_limit, so it takes what is free.")
         return self._programs[key]
+
+    def _fitted(self, examples: Examples, readings: Readings, rows: int, limit: Any) -> Programs:
+        sparse, device = self._parts.network.sparse, self._device()
+        on_host = sparse and (is_large(self.params[sparse]) or self.config.execution.embedding == "host")
+        execution = ExecutionSpec(residency="stream", memory_limit=limit, embedding="host" if on_host else "auto")
+        cost, memory = trace_cost(self._parts, examples), memory_limit(execution, device)
+        rules = Rules(execution, cost, {"new": examples}, 1, [device], memory)
+        plan = rules.plan()
+        programs = Programs(self._parts, plan.but(eval_batch=min(1 << (plan.eval_batch - 1).bit_length(), rows)))
+        return programs.under(Fitter(rules, programs, readings).fit(programs.plan))
 
 
 def load(path: str | os.PathLike[str], *, model: Any = None) -> Run:

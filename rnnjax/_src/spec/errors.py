@@ -1,12 +1,21 @@
 """The errors a user can cause or meet. Each message names the place, the fault and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
 
+def without_passwords(text: str) -> str:
+    """For text that may hold a database's URL."""
+    return re.sub(r"(://[^:/\s]*:)\S+(?=@)|((?:password|pwd)=)[^&\s'\"]+", r"\1\2***", text, flags=re.IGNORECASE)
+
+
 class RnnjaxError(Exception):
     """Base of every error that rnnjax raises on purpose."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_passwords(message))
 
 
 class ConfigError(RnnjaxError, ValueError):

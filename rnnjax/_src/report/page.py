@@ -1,0 +1,59 @@
+"""Self-contained HTML. Every function escapes the text that it is given, and the page runs no script."""
+
+import base64
+import contextlib
+import html
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+ACCENT, MUTED = "#1f5fbf", "#b9bec7"
+_STYLE = """
+body {font: 15px/1.5 system-ui, sans-serif; color: #1c1f24; background: #fff; max-width: 62rem; margin: 2rem auto;
+  padding: 0 1rem; overflow-wrap: anywhere}
+h2 {margin-top: 2.2rem; font-size: 1.15rem}
+img {max-width: 100%}
+div {overflow-x: auto}
+table {border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal}
+th, td {padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #e2e5ea}
+"""
+
+
+def spell(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(text)}</{name}>"
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = ["".join(tag("th", name) for name in columns)]
+    lines += ["".join(tag("td", spell(row.get(name))) for name in columns) for row in rows]
+    return f"<div><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
+
+
+@contextlib.contextmanager
+def chart(into: list[str], about: str, height: float = 3.6) -> Iterator[Any]:
+    """Gives axes to draw on, and then appends their picture."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "text.usetex": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")  # the browser has fonts of its own
+        figure, picture = Figure(figsize=(9.5, height), layout="constrained"), io.BytesIO()
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        yield axes
+        figure.savefig(picture, format="svg", dpi=130, metadata={"Date": None})
+    source = base64.b64encode(picture.getvalue()).decode()
+    into.append(f'<img alt="{html.escape(about)}" src="data:image/svg+xml;base64,{source}">')
+
+
+def page(title: str, parts: Iterable[str]) -> str:
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    body = "\n".join([tag("h1", title), *parts])
+    return f'<!doctype html>\n<html lang="en">{head}{tag("title", title)}<style>{_STYLE}</style>\n{body}\n</html>\n'

@@ -1,0 +1,54 @@
+"""The live leaderboard: a table on a terminal, plain lines elsewhere."""
+
+import collections
+import contextlib
+import logging
+import sys
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from rnnjax._src.report.page import spell
+from rnnjax._src.spec.notes import logger, printable, say
+from rnnjax._src.sweep.ledger import STATES, Ledger
+
+SHOWN = 5
+
+
+def ranking(trials: list[dict[str, Any]], metric: str) -> str:
+    rows = [["trial", metric, *trials[0]["params"]]] if trials else []
+    rows += [[spell(each)[:40] for each in (one["id"], one["value"], *one["params"].values())] for one in trials]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return printable("\n".join("  ".join(map(str.rjust, row, widths)) for row in rows))
+
+
+def tally(states: list[Any], count: int) -> str:
+    counts = collections.Counter(states)
+    return (
+        f"{len(states) - counts[None]:,}/{count:,} trials: {', '.join(f'{counts[each]:,} {each}' for each in STATES)}"
+    )
+
+
+class Board(contextlib.AbstractContextManager):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._live = ledger, None
+        if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live.start()
+        self._every = 1.0 if self._live else 10.0
+        self._began = self._shown = time.monotonic()
+
+    def update(self) -> None:
+        if time.monotonic() < self._shown + self._every:
+            return
+        ledger, self._shown = self._ledger, time.monotonic()
+        text = f"{tally(ledger.states(), ledger.count)}; {self._shown - self._began:,.0f} s"
+        text = f"{text}\n{ranking(ledger.results(ledger.leaders()[:SHOWN]), ledger.spec.metric)}".strip("\n")
+        self._live.update(Text(text), refresh=True) if self._live else say(text)
+
+    def __exit__(self, *failure: Any) -> None:
+        if self._live:
+            self._live.stop()

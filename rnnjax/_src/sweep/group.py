@@ -1,0 +1,107 @@
+"""Trains a group of models of one shape as one program, on shared batches."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rnnjax._src.engine.step import Hyper, State
+from rnnjax._src.run.assembly import Job
+from rnnjax._src.run.checkpoints import Arrays
+from rnnjax._src.run.loop import all_finite, dispatch_borders
+from rnnjax._src.run.programs import Programs
+from rnnjax._src.run.progress import Progress
+from rnnjax._src.sweep.clock import Clock
+
+
+@dataclasses.dataclass
+class Lane:
+    """One model. Between stretches of training, its state is on the host."""
+
+    hyper: Hyper
+    state: State | None = None
+    best: Arrays = dataclasses.field(default_factory=dict)
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    records: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    failure: str | None = None
+    train_s: float = 0.0  # its share of its groups' time
+
+    def going(self, job: Job) -> bool:
+        return not (self.failure or self.progress.step >= job.steps or self.progress.out_of_patience(job.patience))
+
+    def diverged(self, what: str, step: int) -> None:
+        self.failure = f"diverged: {what} not finite at step {step:,}"
+
+
+def _stacked(trees: Sequence[Any], programs: Programs) -> Any:
+    """Spare lanes repeat the first."""
+    if not programs.homes.lanes:
+        return trees[0]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees, *[trees[0]] * (programs.plan.trials - len(trees)))
+
+
+def _resized(carry: Any, blank: np.ndarray, batch: int, lanes: int) -> np.ndarray:
+    """How many slots pad a batch depends on the plan."""
+    rows = (*[slice(None)] * lanes, slice(batch))
+    blank[rows] = carry[rows]
+    return blank
+
+
+def _placed(lanes: Sequence[Lane], job: Job, programs: Programs) -> State:
+    if lanes[0].state is None:
+        return programs.init(job)
+    state, blank = _stacked([lane.state for lane in lanes], programs), programs.blank_carry(programs.training_feed(job))
+    carry = jax.tree.map(lambda old, new: _resized(old, new, job.batch, len(programs.homes.lanes)), state.carry, blank)
+    return programs.placed_state(state._replace(carry=carry))
+
+
+def train_group(
+    lanes: Sequence[Lane], job: Job, programs: Programs, stop: int, clock: Clock, tick: Callable[[], None]
+) -> None:
+    """From the step that they share to `stop`, where they are evaluated."""
+    job = dataclasses.replace(job, hyper=_stacked([lane.hyper for lane in lanes], programs))
+    state, update, step = _placed(lanes, job, programs), programs.updater(job), lanes[0].progress.step
+    borders, before = dispatch_borders(step, stop, programs.capacity(job), [job.eval_every]), clock.seconds["train"]
+    with programs.training_loads(job, borders) as loads:
+        while step < stop and any(lane.going(job) for lane in lanes):
+            with clock.counting("train"):
+                load = next(loads)
+                state, on_device = update(state, load)
+                losses = np.asarray(on_device)[..., : load.updates, :]
+            for lane, own in zip(lanes, programs.by_trial(losses), strict=False):
+                if lane.going(job):
+                    for at in np.flatnonzero(~np.isfinite(own[:, 0]))[:1]:
+                        lane.diverged("the loss is", step + at + 1)
+                    lane.progress.advance(own)
+            step += load.updates
+            if step % job.eval_every == 0 or step == stop:
+                _evaluate(lanes, job, programs, state, step, stop, clock)
+            tick()
+    for lane in lanes:
+        lane.train_s += (clock.seconds["train"] - before) / len(lanes)
+
+
+def _evaluate(
+    lanes: Sequence[Lane], job: Job, programs: Programs, state: State, step: int, stop: int, clock: Clock
+) -> None:
+    with clock.counting("evaluation"):
+        scores = programs.score_each_trial(state.params, job.dataset.splits["val"])
+    views, regular = programs.by_trial(programs.fetched_state(state)), step % job.eval_every == 0
+    for lane, metrics, view in zip(lanes, scores, views, strict=False):
+        if lane.failure or lane.progress.step != step:
+            continue
+        if not all(map(math.isfinite, metrics.values())):
+            lane.diverged("the validation loss is", step)
+            continue
+        if regular or step == job.steps:
+            lane.records.append({"step": step, "train_loss": lane.progress.train_loss, "val": metrics})
+        if lane.progress.validated(metrics, regular):
+            lane.best = jax.tree.map(np.array, view.params)
+        if step == stop or not lane.going(job):
+            carry = jax.tree.map(lambda each: each[: job.batch], view.carry)
+            lane.state = jax.tree.map(np.array, view._replace(carry=carry))
+        if not lane.going(job) and not all_finite(view.params, view.optimizer):
+            lane.diverged("the weights are", step)

@@ -1,0 +1,97 @@
+"""Where Optuna keeps a sweep: a journal in its directory, or a database."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import optuna
+from optuna.storages.journal import JournalFileBackend
+
+from rnnjax._src.spec.errors import ConfigError, TrainingError
+
+_ATTEMPTS = 4
+
+
+class _Journal(JournalFileBackend):
+    """Optuna's own lock outlives a kill by 30 s, and its sync after every line costs more than a small trial."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.path, self.lock = path, filelock.FileLock(f"{path}.lock")
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self.lock, self.path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
+                file.seek(file.truncate(self.path.read_bytes().rfind(b"\n") + 1))  # a line cut short by a crash
+            file.write("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in logs).encode())
+
+
+class Store:
+    def __init__(self, url: str | None, journal: Path) -> None:
+        self._journal = None if url else _Journal(journal)
+        self.storage = optuna.storages.JournalStorage(self._journal) if self._journal else _database(url or "")
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """In a journal, what is done inside is not interleaved, and is on the disk afterwards."""
+        with self._journal.lock if self._journal else contextlib.nullcontext():
+            yield
+        if self._journal:
+            with self._journal.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def close(self) -> None:
+        if isinstance(self.storage, optuna.storages.RDBStorage):
+            self.storage.remove_session()
+            self.storage.engine.dispose()
+
+
+def _database(url: str) -> optuna.storages.BaseStorage:
+    scheme, _, rest = url.partition("://")
+    if not rest:
+        raise ConfigError("sweep.storage: write it as a URL, like postgresql://HOST/DATABASE, or leave it out.")
+    if scheme in ("postgres", "postgresql"):
+        url = f"postgresql+{'psycopg' if importlib.util.find_spec('psycopg') else 'psycopg2'}://{rest}"
+    for attempt in range(_ATTEMPTS):  # machines that start together race to create the tables
+        try:
+            return optuna.storages.RDBStorage(url, engine_kwargs={"pool_pre_ping": True})
+        except ImportError:
+            raise ConfigError(
+                'sweep.storage: its driver is not installed. For PostgreSQL: pip install "rnnjax[postgres]".'
+            ) from None
+        except Exception as error:  # each driver has types of its own
+            reason = _reason(error, url)
+            time.sleep(0.5 * attempt)
+    raise ConfigError(f"sweep.storage: cannot open it: {reason}. Check the URL, and that the database exists.")
+
+
+def _reason(error: BaseException, url: str) -> str:
+    """A driver may quote any part of a URL that it has misread."""
+    text = str(error.__cause__ or error).partition("\n")[0]
+    secret = url.partition("://")[2].rpartition("@")[0].partition(":")[2]
+    for part in filter(None, (secret, *secret.replace("/", "@").split("@"))):
+        text = text.replace(part, "***")
+    return text[:300]
+
+
+@contextlib.contextmanager
+def storage_explained(url: str | None) -> Iterator[None]:
+    """Also keeps Optuna from logging every trial."""
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(f"{error.filename or 'sweep'}: {error.strerror}. Make room, then resume.") from None
+    except Exception as error:
+        if url and type(error).__module__.startswith(("sqlalchemy", "optuna")):
+            raise TrainingError(f"sweep.storage: {_reason(error, url)}. Resume once it answers again.") from None
+        raise
+    finally:
+        optuna.logging.set_verbosity(level)

@@ -1,0 +1,163 @@
+"""`rnnjax.sweep`: from a config with a space to ranked trials."""
+
+import collections
+import contextlib
+import json
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from rnnjax._src.report.spreadsheet import to_csv
+from rnnjax._src.run.config import ConfigSource, read_document
+from rnnjax._src.run.devices import describe, find_devices
+from rnnjax._src.run.directory import RunDirectory
+from rnnjax._src.run.run import Run, load
+from rnnjax._src.run.signals import StopRequest
+from rnnjax._src.spec.cache import cache_dir
+from rnnjax._src.spec.documents import dump_yaml
+from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
+from rnnjax._src.spec.files import write_atomically
+from rnnjax._src.spec.notes import held_notes, note, say
+from rnnjax._src.sweep.board import Board, tally
+from rnnjax._src.sweep.crew import Crew, memory_share, worker_count
+from rnnjax._src.sweep.directory import SweepDirectory, identity_of, require_same, study_name
+from rnnjax._src.sweep.ledger import Ledger
+from rnnjax._src.sweep.page import sweep_page
+from rnnjax._src.sweep.results import Sweep, ranked, with_spread
+from rnnjax._src.sweep.space import Space
+from rnnjax._src.sweep.storage import storage_explained
+from rnnjax._src.sweep.worker import Brief, Worker, drop_outranked_runs
+
+POLL_SECONDS = 0.05
+FRUITLESS_DEATHS = 3  # for each worker, with no trial finished in between
+
+
+def sweep(
+    config: ConfigSource,
+    *,
+    data: Any = None,
+    model: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overrides: Sequence[str] = (),
+) -> Sweep:
+    """Trains the trials of the config's `sweep` section, and ranks them on validation data.
+
+    The arguments are those of `rnnjax.train`. With `resume`, finished trials stay and the others start again.
+    """
+    began, (settings, document) = time.perf_counter(), read_document(config, overrides, data, model)
+    if (spec := settings.sweep) is None:
+        raise ConfigError("sweep.space: there is nothing to vary. Add one, like {optimizer.lr: [0.001, 0.01]}.")
+    if resume and out is None:
+        raise ConfigError("resume=True needs out=, the directory of the sweep.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(storage_explained(spec.storage))
+        directory = SweepDirectory(out or stack.enter_context(tempfile.TemporaryDirectory(dir=cache_dir("sweeps"))))
+        directory.refuse_if_taken(resume or bool(spec.storage))
+        devices, space = find_devices(settings.execution.device), Space(spec, document, settings, data, model)
+        identity, workers = identity_of(settings, spec, space.fingerprint), worker_count(space, devices)
+        stack.enter_context(directory.claimed(spec, identity, document))
+        folder = directory.path.absolute()
+        brief = Brief(space, folder, study_name(spec, identity), workers, memory_share(workers, devices))
+        ledger = stack.enter_context(_opened(brief, identity))
+        if (spec.trials or 0) > spec.count:
+            note(f"the grid has only {spec.count:,} points, so that is the number of trials.")
+        say(f"sweep: {spec.count:,} trials, {workers} worker{'s' * (workers > 1)}, on {describe(devices[:workers])}")
+        if any(states := ledger.states()):
+            say(f"going on from {tally(states, spec.count)}.")
+        with StopRequest() as stop, Board(ledger) as board:
+
+            def tick() -> None:
+                board.update()
+                if stop.signal and out:
+                    say(f"interrupted: the finished trials are in {directory.path}. Go on with --resume.")
+                stop.pass_on()
+
+            _work(brief, ledger, devices, tick)
+        return _concluded(space, directory, ledger, time.perf_counter() - began, keeps_files=out is not None)
+
+
+@contextlib.contextmanager
+def _opened(brief: Brief, identity: dict[str, Any]) -> Any:
+    try:
+        ledger = brief.ledger()
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, AssertionError):
+        raise RunError(f"{brief.folder / 'journal.log'} is damaged. Restore it from a copy.") from None
+    with contextlib.closing(ledger.store):
+        if "identity" not in ledger.study.user_attrs:
+            ledger.study.set_user_attr("identity", identity)
+        require_same(f"the study {brief.study!r}", ledger.study.user_attrs["identity"], identity)
+        yield ledger
+
+
+def _work(brief: Brief, ledger: Ledger, devices: list[jax.Device], tick: Callable[[], None]) -> None:
+    """Until every trial has ended, here or on another machine."""
+    with contextlib.ExitStack() as stack:
+        crew = None
+        if brief.workers > 1 and ledger.has_work():
+            try:
+                crew = stack.enter_context(Crew(brief, devices))
+            except (pickle.PicklingError, TypeError) as error:
+                note(f"this process works alone, since a part of yours cannot be sent to others: {error}.")
+        deaths, finished = 0, 0
+        while (now := sum(map(bool, ledger.states()))) < ledger.count or (crew and crew.working):
+            deaths, finished = deaths * (now == finished), now
+            if ledger.has_work():
+                crew.fill() if crew else Worker(brief, ledger, tick).run()
+            for _ in range(20):
+                tick()
+                for status in crew.deaths() if crew else ():
+                    deaths += 1
+                    if deaths > FRUITLESS_DEATHS * brief.workers:
+                        raise TrainingError(
+                            f"workers keep dying (status {status}), perhaps for lack of memory. Lower sweep.workers "
+                            "or execution.memory_limit, then resume."
+                        )
+                    note(f"a worker ended with status {status}. Its unfinished trials start again.")
+                if crew and crew.working:
+                    time.sleep(POLL_SECONDS)
+            if not (crew and crew.working) and not all(ledger.states()) and not ledger.has_work():
+                time.sleep(1)  # the rest is with other machines
+
+
+def _scored_run(space: Space, folder: Any, trial: dict[str, Any]) -> Run:
+    """Test data is first looked at here, once the ranking stands."""
+    run = load(folder, model=space.module)
+    if not run.summary["baselines"]:
+        with held_notes():
+            splits = space.dataset(space.config(trial["params"])).splits
+        run.summary |= run._scores({split: each for split, each in splits.items() if split != "train"})
+        RunDirectory(folder).write_summary(run.summary)
+    return run
+
+
+def _concluded(space: Space, directory: SweepDirectory, ledger: Ledger, seconds: float, keeps_files: bool) -> Sweep:
+    spec, trials, runs = space.spec, with_spread(ledger.results()), {}
+    leaders = [each for each in ranked(trials, spec.metric) if each["state"] == "complete"]
+    drop_outranked_runs(directory.trials, ledger)
+    for trial in leaders[: spec.keep]:
+        if (folder := directory.trials / str(trial["id"])).is_dir():  # another machine may have it
+            run = runs[trial["id"]] = _scored_run(space, folder, trial)
+            if not keeps_files:
+                run.path = run._directory = None
+    timing: collections.Counter[str] = collections.Counter()
+    for worker in ledger.workers().values():
+        timing.update({f"{part}_s": taken for part, taken in worker["seconds"].items()})
+    listed = [{key: value for key, value in each.items() if key != "curve"} for each in trials]
+    best = listed[leaders[0]["id"]] if leaders else None
+    summary = {"trials": listed, "best": best, "metric": spec.metric, "timing": {**timing, "wall_s": seconds}}
+    result = Sweep(summary, runs, directory.path if keeps_files else None)
+    if keeps_files:
+        write_atomically(directory.path / "results.csv", to_csv(result.results))
+        write_atomically(directory.path / "report.html", sweep_page(directory.path.name, spec, trials))
+        if best:
+            write_atomically(directory.path / "best.yaml", dump_yaml(space.document(best["params"])))
+    if best is None:
+        failed = next(each for each in trials if each["state"] == "failed")
+        raise TrainingError(f"no trial completed. Trial {failed['id']} failed: {failed['reason']}")
+    return result
