@@ -68,6 +68,9 @@ class Feed:
     @contextlib.contextmanager
     def loads(self, borders: Sequence[int] | np.ndarray, place: Callable[[Load], T]) -> Iterator[Iterator[T]]:
         """A load from each border to the next, gathered and placed on the devices a little ahead of its use."""
+        if len(borders) == 2:  # there is nothing to read ahead, and grain takes milliseconds to start
+            yield iter([place(self.load(*borders))])
+            return
         dataset = grain.MapDataset.range(len(borders) - 1).map(
             lambda at: place(self.load(borders[at], borders[at + 1]))
         )

@@ -89,7 +89,10 @@ def _evaluate(
 ) -> None:
     with clock.counting("evaluation"):
         scores = programs.score_each_trial(state.params, job.dataset.splits["val"])
-    views, regular = programs.by_trial(programs.fetched_state(state)), step % job.eval_every == 0
+    regular, weights_only = step % job.eval_every == 0, step < stop and not job.patience
+    if weights_only:
+        state = State(None, programs.fetched(programs.homes.params, state.params), {}, {})  # type: ignore[arg-type]
+    views = programs.by_trial(state if weights_only else programs.fetched_state(state))
     for lane, metrics, view in zip(lanes, scores, views, strict=False):
         if lane.failure or lane.progress.step != step:
             continue

@@ -14,6 +14,7 @@ from rnnjax._src.run.programs import Programs
 
 MAX_WIDTH = {"cpu": 64, "gpu": 1024}
 WORK_OVER_OVERHEAD = 8
+HOST_SECONDS = 1e-4  # an update's share of setting a group up and evaluating it
 TIMING_SHARE = 0.1  # of a shape's expected time, for trying other widths
 
 
@@ -21,7 +22,7 @@ def likely_width(cost: Cost, platform: str, rows: int) -> int:
     """Fusing shares what an update costs whatever its size, so it pays until the arithmetic dwarfs that."""
     overhead = cost.step_seconds(platform, 0) - cost.update_seconds(platform)
     work = cost.step_seconds(platform, rows) - overhead
-    wanted = WORK_OVER_OVERHEAD * overhead / work
+    wanted = WORK_OVER_OVERHEAD * (overhead + 2 * HOST_SECONDS) / work
     return min(2 ** int(math.log2(wanted)), MAX_WIDTH.get(platform, 1024)) if wanted >= 4 else 1
 
 
@@ -78,7 +79,8 @@ class Shape:
         programs = self._programs[width] = self._planner.programs(plan).under(plan, self._resident)
         guess = self._planner.rules.cost.step_seconds(plan.device, width * self.job.batch)
         updates = math.ceil(SAMPLE_SECONDS / guess)
-        self.seconds[width] = guess if guess > 1 and width == 1 else time_plan(self.job, programs, updates, samples=2)
+        taken = guess if guess > 1 and width == 1 else time_plan(self.job, programs, updates, samples=2)
+        self.seconds[width] = taken + HOST_SECONDS
         return True
 
     def _try_others(self, first: int, lanes: int, budget: float) -> None:

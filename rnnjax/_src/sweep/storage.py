@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import optuna
@@ -23,13 +23,30 @@ class _Journal(JournalFileBackend):
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
-        self.path, self.lock = path, filelock.FileLock(f"{path}.lock")
+        self._path, self._lock = path, filelock.FileLock(path.with_name(".journal.lock"))
+        self._file: BinaryIO | None = None
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with self.lock, self.path.open("r+b") as file:
+        lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in logs).encode()
+        with self.held() as file:
+            file.write(lines)
+            file.flush()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[BinaryIO]:
+        """Locked, and open at its end."""
+        if self._file:
+            yield self._file
+            return
+        with self._lock, self._path.open("r+b") as file:
             if file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
-                file.seek(file.truncate(self.path.read_bytes().rfind(b"\n") + 1))  # a line cut short by a crash
-            file.write("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in logs).encode())
+                file.seek(file.truncate(self._path.read_bytes().rfind(b"\n") + 1))  # a line cut short by a crash
+            self._file = file
+            try:
+                yield file
+            finally:
+                self._file = None
+            os.fsync(file.fileno())
 
 
 class Store:
@@ -37,14 +54,9 @@ class Store:
         self._journal = None if url else _Journal(journal)
         self.storage = optuna.storages.JournalStorage(self._journal) if self._journal else _database(url or "")
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> contextlib.AbstractContextManager[Any]:
         """In a journal, what is done inside is not interleaved, and is on the disk afterwards."""
-        with self._journal.lock if self._journal else contextlib.nullcontext():
-            yield
-        if self._journal:
-            with self._journal.path.open("ab") as file:
-                os.fsync(file.fileno())
+        return self._journal.held() if self._journal else contextlib.nullcontext()
 
     def close(self) -> None:
         if isinstance(self.storage, optuna.storages.RDBStorage):

@@ -22,7 +22,7 @@ from rnnjax._src.sweep.ledger import Claim
 CURVE_POINTS = 20
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Trial:
     claim: Claim
     config: Config

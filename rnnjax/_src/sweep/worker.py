@@ -89,7 +89,8 @@ class Worker:
         left = threading.Event()
 
         def beat() -> None:
-            while not left.wait(SILENT_SECONDS / 6):
+            # Never beside a journal, whose two locks this thread would take in the other order.
+            while self._spec.storage and not left.wait(SILENT_SECONDS / 6):
                 with contextlib.suppress(Exception):  # the main thread reports a storage that stays away
                     self._ledger.sign_in(self._clock.account())
 
@@ -162,7 +163,7 @@ class Worker:
         if isinstance(shape, str):
             for trial in trials:
                 trial.refusal = shape
-            return self._take_ended(trials, None)
+            return self._take_ended(trials, trials, None)
         job = shape.job
         for trial in (trial for trial in trials if not trial.lanes):
             rates = rates_of(trial.config, job.dataset.schema) if job.hyper.dropout else {}
@@ -189,15 +190,15 @@ class Worker:
                     failure = _reason(error)
                 for trial, _ in members:
                     trial.plan, trial.refusal = programs.plan, trial.refusal or failure
-                self._take_ended(trials, shape)
+                self._take_ended(trials, [trial for trial, _ in members], shape)
 
-    def _take_ended(self, trials: list[Trial], shape: Shape | None) -> None:
-        for trial in (trial for trial in trials if not trial.going):
+    def _take_ended(self, trials: list[Trial], moved: list[Trial], shape: Shape | None) -> None:
+        for trial in [trial for trial in dict.fromkeys(moved) if not trial.going and trial in trials]:
+            trials.remove(trial)
             if shape and not trial.failure and self._metric != self._spec.metric:
                 with self._clock.counting("evaluation"):
                     trial.decoded = [self._decoded(shape, lane) for lane in trial.lanes]
             self._ended.append((trial, "failed" if trial.failure else "complete"))
-        trials[:] = [trial for trial in trials if trial.going]
         if time.monotonic() > self._told_at + TELL_EVERY_S:
             self._tell()
 
