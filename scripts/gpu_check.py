@@ -7,23 +7,24 @@ Exit status 1 means that a kernel gave a wrong result, failed or was left unchec
 """
 
 import argparse
+import collections
 import concurrent.futures
+import contextlib
 import itertools
 import json
 import math
-import queue
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmark.features import WAYS
 from benchmark.report import figure, markdown
 from benchmark.worker import Worker
 from benchmark.workloads import GATES, WORKLOADS
 
 Result = dict[str, Any]
 SMALL_WORKLOAD = "4x6x3x8x8"
-PREPARING_SHARE = 0.5  # of the time; the rest is for timing, one candidate at a time
 MAX_PARALLEL = 12
 SAMPLE_SECONDS = 0.1
 
@@ -37,7 +38,7 @@ class Candidate(NamedTuple):
 def kernels_of(machine: Result) -> list[tuple[str, str, bool]]:
     """(name in the table, kernel, in CUDA graphs). cuDNN synchronises its stream, which a graph cannot capture."""
     ordered = sorted(
-        machine["kernels"], key=lambda kernel: (kernel not in ("persistent", "cudnn"), kernel == "autodiff")
+        machine["kernels"], key=lambda kernel: (kernel != "persistent", kernel != "cudnn", kernel == "autodiff")
     )
     graphs = {kernel: machine["platform"] == "gpu" and kernel not in ("cudnn", "fused") for kernel in ordered}
     return [(each + " + graphs" * on, each, on) for each in ordered for on in (False, True)[: 1 + graphs[each]]]
@@ -46,37 +47,62 @@ def kernels_of(machine: Result) -> list[tuple[str, str, bool]]:
 def candidates_of(machine: Result) -> list[Candidate]:
     """What matters most comes first, in case time runs out."""
     if machine["platform"] == "gpu":
-        torch = {"library": "torch", "device": "cuda"}
-        peers: dict[str, Result] = {"PyTorch cuDNN TF32": torch, "PyTorch cuDNN fp16": {**torch, "half": True}}
+        ways = itertools.product({"TF32": False, "fp16": True}.items(), (False, True))
+        peers: dict[str, Result] = {
+            f"PyTorch cuDNN {name}{' + graph' * graph}": {
+                "library": "torch",
+                "device": "cuda",
+                "half": half,
+                "graph": graph,
+            }
+            for (name, half), graph in ways
+        }
     else:
         peers = {"PyTorch CPU": {"library": "torch"}}
     found = [Candidate(name, "peer", options) for name, options in {**peers, "Flax": {"library": "flax"}}.items()]
-    for (name, kernel, graphs), precision in itertools.product(kernels_of(machine), ("float32", "bfloat16")):
+    ours = itertools.product(kernels_of(machine), ("float32", "bfloat16"))
+    for (name, kernel, graphs), precision in sorted(
+        ours, key=lambda way: way[1] != "float32" and way[0][1] != "persistent"
+    ):
         options = {"kernel": kernel, "precision": precision, "cuda_graphs": graphs, "device": machine["platform"]}
         found.append(Candidate(f"{name} {precision}", "candidate", options))
     return found
 
 
-def run_all(requests: list[Result], processes: int, deadline: float, patience: float) -> list[Result]:
-    """One answer for each request. A failure or a hang costs that answer alone."""
-    workers = [Worker() for _ in range(processes)]
-    idle: queue.Queue[Worker] = queue.Queue()
-    for worker in workers:
-        idle.put(worker)
+class Pool(contextlib.AbstractContextManager):
+    """Gives one answer for each request. A failure or a hang costs that answer alone."""
 
-    def answer(request: Result) -> Result:
-        if (left := deadline - time.monotonic()) < 1:
+    def __init__(self, processes: int, deadline: float, patience: float) -> None:
+        self._workers, self._deadline, self._patience = [Worker() for _ in range(processes)], deadline, patience
+
+    def _ask(self, worker: Worker, request: Result) -> Result:
+        if (left := self._deadline - time.monotonic()) < 1:
             return {"skipped": "out of time"}
-        worker = idle.get()
-        result = worker.ask(timeout=min(left, patience), **request)
-        idle.put(worker)
-        return {"skipped": "out of time"} if "error" in result and time.monotonic() >= deadline else result
+        result = worker.ask(timeout=min(left, self._patience), **request)
+        return {"skipped": "out of time"} if "error" in result and time.monotonic() >= self._deadline else result
 
-    try:
-        with concurrent.futures.ThreadPoolExecutor(processes) as pool:
-            return list(pool.map(answer, requests))
-    finally:
-        for worker in workers:
+    def answers(self, requests: list[Result], timed: bool = False) -> list[Result]:
+        """Timed requests go in waves: every worker compiles one, and then they take turns with the device."""
+        waiting, results = collections.deque(enumerate(requests)), {}
+
+        def prepare(worker: Worker) -> int | None:
+            with contextlib.suppress(IndexError):
+                while True:
+                    at, request = waiting.popleft()
+                    results[at] = self._ask(worker, {**request, "seconds": 0} if timed else request)
+                    if timed and not results[at]:
+                        return at
+            return None
+
+        with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
+            while waiting:
+                for worker, at in zip(self._workers, list(threads.map(prepare, self._workers)), strict=True):
+                    if at is not None:
+                        results[at] = self._ask(worker, {**requests[at], "seconds": SAMPLE_SECONDS})
+        return [results[at] for at in range(len(requests))]
+
+    def __exit__(self, *failure: Any) -> None:
+        for worker in self._workers:
             worker.close()
 
 
@@ -91,6 +117,15 @@ def conformance_text(results: list[Result]) -> str:
     ran = [each for each in results if "unsupported" not in each]
     passed = sum(not each for each in ran)
     return "-" if not ran else f"{passed}/{len(ran)}" + " FAILED" * any("error" in each for each in ran)
+
+
+def sweep_text(sweep: Result) -> str:
+    if "error" in sweep or "skipped" in sweep:
+        return f"{cell_text(sweep)}: {sweep.get('error') or sweep['skipped']}"
+    return (
+        f"{sweep['trials']} trials of tiny in groups of {sweep['group_size']} take {sweep['wall_s']:.1f} s, "
+        f"{sweep['train_s']:.2f} s of it training. One alone trains for {sweep['alone_train_s']:.2f} s."
+    )
 
 
 def table(timings: dict[str, dict[str, Result]], conformance: dict[str, dict[str, Result]]) -> str:
@@ -118,6 +153,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--kernels", nargs="+", help="only these")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), help="names, or BATCHxTIMExINPUTSxSIZE")
     parser.add_argument("--minutes", type=float, default=7.5, help="what does not fit is marked 'not run'")
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"))
     options, began = parser.parse_args(argv), time.monotonic()
@@ -133,7 +169,7 @@ def main(argv: list[str] | None = None) -> int:
         (name, case): {"function": "conformance", "kernel": kernel, "case": case, "cuda_graphs": graphs}
         for case, (name, kernel, graphs) in itertools.product(cases, kernels_of(machine))
     }
-    shapes = list(itertools.product(GATES, [SMALL_WORKLOAD] if options.small else WORKLOADS))
+    shapes = list(itertools.product(GATES, [SMALL_WORKLOAD] if options.small else options.workloads))
     runs = {
         (each.name, f"{cell} {workload}"): {
             "function": each.function,
@@ -143,14 +179,17 @@ def main(argv: list[str] | None = None) -> int:
         }
         for each, (cell, workload) in itertools.product(candidates_of(machine), shapes)
     }
-    # Compiling takes far longer than timing, so it is done in parallel, into the cache, along with the checks.
-    compiles = [{**run, "seconds": 0} for run in runs.values() if run.get("library") != "torch"]
-    processes, seconds = min(max(machine["cores"] * 3 // 4, 2), MAX_PARALLEL), 60 * options.minutes
-    checked = run_all([*checks.values(), *compiles], processes, began + PREPARING_SHARE * seconds, patience=90)
-    timed = run_all([{**run, "seconds": SAMPLE_SECONDS} for run in runs.values()], 1, began + seconds, patience=60)
+    ways = list(WAYS)[: 1 if options.small else None]
+    checks |= {("whole runs", way): {"function": "same_result", "way": way} for way in ways}
+    processes = min(max(machine["cores"] * 3 // 4, 2), MAX_PARALLEL)
+    with Pool(processes, began + 60 * options.minutes, patience=120) as pool:
+        checked = pool.answers(list(checks.values()))
+        (sweep,) = pool.answers([{"function": "fused_sweep", "small": options.small}])
+        timed = pool.answers(list(runs.values()), timed=True)
 
-    report: Result = {"machine": machine, "conformance": {}, "timings": {}, "seconds": time.monotonic() - began}
-    wrong = any("skipped" in result for result in checked[: len(checks)])
+    report: Result = {"machine": machine, "conformance": {}, "timings": {}, "sweep": sweep}
+    report["seconds"] = time.monotonic() - began
+    wrong = any("skipped" in result for result in (*checked, sweep)) or "error" in sweep
     for part, requests, results in (("conformance", checks, checked), ("timings", runs, timed)):
         for ((name, column), request), result in zip(requests.items(), results, strict=False):
             report[part].setdefault(name, {})[column] = result
@@ -159,7 +198,10 @@ def main(argv: list[str] | None = None) -> int:
                 wrong |= request["function"] != "peer"
     options.json.write_text(json.dumps(report, indent=2))
     print(table(report["timings"], report["conformance"]))
-    if missed := sum("skipped" in result for result in (*checked[: len(checks)], *timed)):
+    agreeing = conformance_text(list(report["conformance"]["whole runs"].values()))
+    print(f"Whole runs that equal a plain one ({', '.join(ways)}): {agreeing}")
+    print(f"Fused sweep: {sweep_text(sweep)}")
+    if missed := sum("skipped" in result for result in (*checked, *timed)):
         print(f"{missed} checks and timings were not run for lack of time. Run it again, with its cache now warm.")
     print(f"Took {report['seconds']:.0f} s. '-' is unsupported; every reason is in {options.json}.")
     return int(wrong)

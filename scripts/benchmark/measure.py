@@ -24,21 +24,21 @@ def _seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-_warm: dict[Any, tuple[Peer, float]] = {}
+_warm: dict[Any, Peer] = {}
 
 
 def peer(library: str, workload: str, cell: str, seconds: float, **options: Any) -> Result:
-    """With 0 seconds it only warms up, which fills the compilation cache."""
+    """With 0 seconds it only warms up."""
     key = (library, workload, cell, *options.items())
     if key not in _warm:
         _warm.clear()  # first, or the last peer's arrays would count in this one's peak
         built = PEERS[library](Workload.named(workload), cell, **options)
         built.run(1)
-        _warm[key] = built, _seconds(lambda: built.run(1))
-    built, guess = _warm[key]
+        _warm[key] = built
+    built = _warm[key]
     if not seconds:
         return {}
-    updates = math.ceil(seconds / guess)
+    updates = math.ceil(seconds / _seconds(lambda: built.run(1)))
     return {"ms": 1e3 * _seconds(lambda: built.run(updates)) / updates, "peak_bytes": built.peak_bytes()}
 
 
@@ -66,31 +66,38 @@ def trainer(workload: str, cell: str, seconds: float, as_command: bool = False, 
     return {"ms": summary["timing"]["step_ms"], "plan": summary["plan"]}
 
 
-def candidate(workload: str, cell: str, seconds: float, **options: Any) -> Result:
-    """One kernel in the trainer's own program, and the memory of that program. With 0 seconds it only compiles."""
+@functools.lru_cache(maxsize=1)
+def _warm_candidate(workload: str, cell: str, **options: Any) -> tuple[Any, Any]:
     from rnnjax._src.run.assembly import build_job
     from rnnjax._src.run.compile_cache import persistent_compilation
     from rnnjax._src.run.config import Config
     from rnnjax._src.run.devices import find_devices
     from rnnjax._src.run.planner import Planner, time_plan
     from rnnjax._src.run.programs import Programs
-    from rnnjax._src.spec.errors import ConfigError
 
     shape = Workload.named(workload)
     config = Config.load(shape.config(cell, 1000, mesh={"data": 1}, **options))
     job = build_job(config, shape.data())
+    programs = Programs(job.parts, Planner(job, config.execution, find_devices(config.execution.device)).rules.plan())
+    with persistent_compilation():
+        time_plan(job, programs, 1, samples=1)
+    return job, programs
+
+
+def candidate(workload: str, cell: str, seconds: float, **options: Any) -> Result:
+    """One kernel in the trainer's own program, and the memory of that program. With 0 seconds it only warms up."""
+    from rnnjax._src.run.planner import time_plan
+    from rnnjax._src.spec.errors import ConfigError
+
     try:
-        plan = Planner(job, config.execution, find_devices(config.execution.device)).candidates()[0]
+        job, programs = _warm_candidate(workload, cell, **options)
     except ConfigError as error:
         return {"unsupported": str(error)}
-    with persistent_compilation():
-        programs = Programs(job.parts, plan)
-        update = programs.updater(job)
-        if not seconds:
-            return {}
-        guess = time_plan(job, programs, 1, samples=1)
-        ms = 1e3 * time_plan(job, programs, math.ceil(seconds / 3 / guess))
-    return {"ms": ms, "peak_bytes": program_bytes(update.program)}
+    if not seconds:
+        return {}
+    guess = time_plan(job, programs, 1, samples=1)
+    ms = 1e3 * (guess if guess > seconds else time_plan(job, programs, math.ceil(seconds / 3 / guess)))
+    return {"ms": ms, "peak_bytes": program_bytes(programs.updater(job).program)}
 
 
 def _planned(config: dict[str, Any], data: Any) -> tuple[Any, Any]:

@@ -20,7 +20,8 @@ def program_bytes(compiled: Any) -> int | None:
     )
 
 
-def torch_peer(workload: Workload, cell: str, device: str = "cpu", half: bool = False) -> Peer:
+def torch_peer(workload: Workload, cell: str, device: str = "cpu", half: bool = False, graph: bool = False) -> Peer:
+    """With `graph`, the whole update is one CUDA graph, so that the host's speed does not count."""
     import torch
 
     on_gpu = device == "cuda"
@@ -30,19 +31,32 @@ def torch_peer(workload: Workload, cell: str, device: str = "cpu", half: bool = 
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[cell]
     layers = torch.nn.ModuleList(kind(*stack, batch_first=True) for stack in workload.stacks()).to(device)
     head = torch.nn.Linear(workload.sizes[-1], 1).to(device)
-    optimizer = torch.optim.Adam([*layers.parameters(), *head.parameters()], 1e-3, fused=True)
+    optimizer = torch.optim.Adam([*layers.parameters(), *head.parameters()], 1e-3, fused=True, capturable=graph)
     x, y = (torch.from_numpy(array).to(device) for array in workload.data().values())
+
+    def update() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16, enabled=half, cache_enabled=not graph):
+            h = x
+            for layer in layers:
+                h, _ = layer(h)
+            loss = torch.nn.functional.mse_loss(head(h[:, -1]), y)
+        loss.backward()
+        optimizer.step()
+
+    if graph:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                update()
+        torch.cuda.synchronize()
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured):
+            update()
 
     def run(updates: int) -> None:
         for _ in range(updates):
-            optimizer.zero_grad()
-            with torch.autocast(device, torch.float16, enabled=half):
-                h = x
-                for layer in layers:
-                    h, _ = layer(h)
-                loss = torch.nn.functional.mse_loss(head(h[:, -1]), y)
-            loss.backward()
-            optimizer.step()
+            captured.replay() if graph else update()
         if on_gpu:
             torch.cuda.synchronize()
 

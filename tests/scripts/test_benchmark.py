@@ -19,9 +19,13 @@ def test_the_flop_count_agrees_with_the_traced_model(cell, gates):
 
 def test_a_failing_candidate_costs_only_its_own_result():
     requests = [{"function": "no_such_measurement"}, {"function": "machine"}]
-    failed, answered = gpu_check.run_all(requests, 1, time.monotonic() + 300, patience=300)
+    with gpu_check.Pool(1, time.monotonic() + 300, patience=300) as pool:
+        failed, answered = pool.answers(requests)
     assert "AttributeError" in failed["error"] and "scan" in answered["kernels"]
-    assert gpu_check.run_all(requests, 1, time.monotonic(), patience=1) == [{"skipped": "out of time"}] * 2
+    assert (
+        gpu_check.Pool(1, time.monotonic(), patience=1).answers(requests, timed=True)
+        == [{"skipped": "out of time"}] * 2
+    )
 
 
 def test_a_kernel_that_fails_conformance_does_not_count_as_our_best():
