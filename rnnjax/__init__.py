@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rnnjax._src.spec.errors import ConfigError, DataError, RnnjaxError, RunError, TrainingError
 
 if TYPE_CHECKING:
+    from rnnjax._src.doctor.doctor import Diagnosis, doctor
     from rnnjax._src.nn.cells import Cell, LinearCell
     from rnnjax._src.nn.layer import Layer
     from rnnjax._src.nn.rnn import RNN
@@ -23,6 +24,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "Diagnosis",
     "Layer",
     "LinearCell",
     "RnnjaxError",
@@ -30,6 +32,7 @@ __all__ = [
     "RunError",
     "Sweep",
     "TrainingError",
+    "doctor",
     "load",
     "register",
     "sweep",
@@ -47,6 +50,8 @@ _HOMES = {
     "load": "run.run",
     "register": "run.register",
     "train": "run.train",
+    "Diagnosis": "doctor.doctor",
+    "doctor": "doctor.doctor",
     "Sweep": "sweep.results",
     "sweep": "sweep.sweep",
 }

@@ -6,6 +6,7 @@ python scripts/bench.py accuracy                 # the shipped configs, after sc
 python scripts/bench.py corpus images            # 1 GB of pairs and 20,000 images, both generated
 python scripts/bench.py limits memory embedding shards growth    # docs/memory.md; needs 16 GB
 python scripts/bench.py fused many halving       # docs/sweeps.md
+python scripts/bench.py causes                   # docs/troubleshooting.md
 """
 
 import argparse
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmark import large_data, process, scale, sweeps
+from benchmark import causes, large_data, process, scale, sweeps
 from benchmark.report import draw_chart, figure, markdown
 from benchmark.worker import CPU, SCRIPTS, TUNED_ALLOCATOR, Worker
 from benchmark.workloads import GATES, WORKLOADS, Workload
@@ -193,6 +194,7 @@ def main() -> None:
         "fused": sweeps.fused,
         "many": sweeps.many,
         "halving": sweeps.halving,
+        "causes": causes.causes,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
@@ -203,6 +205,7 @@ def main() -> None:
     parser.add_argument("--against", nargs="*", default=list(CONTENDERS), choices=CONTENDERS)
     parser.add_argument("--configs", nargs="+", default=list(ACCURACY), choices=ACCURACY, help="for accuracy")
     parser.add_argument("--peer-trials", type=int, default=sweeps.TRIALS, help="for fused; fewer are scaled up")
+    parser.add_argument("--causes", nargs="+", default=list(causes.CAUSES), choices=causes.CAUSES, metavar="CAUSE")
     parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a sample")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))

@@ -26,7 +26,7 @@ class Worker(contextlib.AbstractContextManager):
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, function: str, timeout: float | None = None, **arguments: Any) -> dict[str, Any]:
-        """Calls a function of `measure` or `features`. A failure comes back under "error", and ends the process."""
+        """Calls one of the measuring functions. A failure comes back under "error", and ends the process."""
         if self._process is None:
             command, pipe = [sys.executable, "-m", "benchmark.worker"], subprocess.PIPE
             self._process = subprocess.Popen(
@@ -56,14 +56,16 @@ class Worker(contextlib.AbstractContextManager):
 
 
 def serve() -> None:
-    from benchmark import features, measure
+    from benchmark import causes, features, measure
 
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints must not pass for an answer
     for line in sys.stdin:
         function, arguments = json.loads(line)
         try:
-            result = getattr(features if hasattr(features, function) else measure, function)(**arguments)
+            result = getattr(next((each for each in (causes, features) if hasattr(each, function)), measure), function)(
+                **arguments
+            )
         except Exception as error:
             result = {"error": f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"}
         print(json.dumps(result), file=answers, flush=True)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnjax._src.cli.printing import score_table
+from rnnjax._src.doctor.doctor import doctor
 from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.run import team
 from rnnjax._src.run.devices import split_cores
@@ -36,7 +37,8 @@ def _default_out(config: str, resume: bool) -> Path:
 
 def _train(arguments: Namespace) -> Result:
     out = arguments.out or _default_out(arguments.config, arguments.resume)
-    summary = train(arguments.config, out=out, resume=arguments.resume, overrides=arguments.overrides).summary
+    options = {name: getattr(arguments, name) for name in ("resume", "overrides", "profile")}
+    summary = train(arguments.config, out=out, **options).summary
     timing = summary["timing"]
     headline = (
         f"Trained {summary['steps']:,} steps on {summary['device']} at {timing['step_ms']:.3g} ms a step "
@@ -54,6 +56,11 @@ def _sweep(arguments: Namespace) -> Result:
     leaders = [each for each in results.ranked(trials, metric) if each["state"] == "complete"][: board.SHOWN]
     lines = [f"{board.tally([each['state'] for each in trials], len(trials))}.", board.ranking(leaders, metric)]
     return summary, "\n".join([*lines, f"{out} has results.csv, report.html, best.yaml and the best runs."])
+
+
+def _doctor(arguments: Namespace) -> Result:
+    diagnosis = doctor(arguments.config, overrides=arguments.overrides)
+    return diagnosis.summary, str(diagnosis)
 
 
 def _evaluate(arguments: Namespace) -> Result:
@@ -121,7 +128,14 @@ def _import(name: str) -> None:
         raise ConfigError(f"--import {name}: another module is already called {module!r}. Rename the file.")
 
 
-_COMMANDS = {"train": _train, "sweep": _sweep, "eval": _evaluate, "predict": _predict, "generate": _generate}
+_COMMANDS = {
+    "train": _train,
+    "sweep": _sweep,
+    "doctor": _doctor,
+    "eval": _evaluate,
+    "predict": _predict,
+    "generate": _generate,
+}
 
 
 def _set_up_devices(arguments: Namespace) -> None:
@@ -139,6 +153,8 @@ def run_command(name: str, arguments: Namespace) -> Result | None:
     """None in a process that another speaks for."""
     if name == "train":
         _set_up_devices(arguments)  # before a user's module can start JAX
+    elif name == "doctor":
+        split_cores()  # as `train` would
     for module in arguments.imports:
         _import(module)
     result = _COMMANDS[name](arguments)

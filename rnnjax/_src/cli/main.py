@@ -38,6 +38,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     train = from_config("train", "train a model from a config")
     from_config("sweep", "train and rank the trials of a config's sweep section")
+    doctor = command("doctor", "check the installation; with a config, say why its run is slow and what helps")
+    doctor.add_argument("config", metavar="CONFIG", nargs="?")
+    doctor.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    train.add_argument("--profile", action="store_true", help="write a JAX profiler trace of a few updates")
     several = train.add_argument_group("several processes", "Under Slurm's srun, the count and the id are its own.")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0; starts jax.distributed")
     several.add_argument("--processes", metavar="N", type=int, help="how many take part")

@@ -99,7 +99,8 @@ class Learner:
         self, function: Callable[[Batch, Any], tuple[Any, Any]], reading: Reading, ids: Ids | None
     ) -> tuple[Any, ModelCarry]:
         """`function(batch, carry)` gives a result and the next carry, which is dropped unless the data is streams."""
-        batch = gather(self.layout, reading.arrays, reading.starts[0])
+        with jax.named_scope("gather"):
+            batch = gather(self.layout, reading.arrays, reading.starts[0])
         if self.table and ids is not None:
             batch = self.table.renumbered(batch, ids)
         if self.layout.carried:
@@ -125,6 +126,7 @@ class Learner:
 
         return self._on_batch(sums, reading, ids)
 
+    @jax.named_scope("optimizer")
     def _updated(
         self, state: State, hyper: Hyper, grads: Params, params: Params, ids: Ids | None
     ) -> tuple[Params, dict[str, Array]]:

@@ -20,7 +20,7 @@ SOURCE = Path(__file__).with_name("fused.cc")
 COMPILERS = ("c++", "g++", "clang++")
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-exceptions", "-fno-rtti", "-fPIC", "-shared")
 
-_REMEDY = "Install g++ or clang++, or set CXX to a C++17 compiler."
+REMEDY = "Install g++ or clang++, or set CXX to a C++17 compiler."
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def unavailable() -> str | None:
     try:
         register(load())
     except (BuildError, OSError) as error:
-        note_once(f"the fused CPU kernel is off and the slower scan path runs, because {error}. {_REMEDY}")
+        note_once(f"the fused CPU kernel is off and the slower scan path runs, because {error}. {REMEDY}")
         return str(error)
     return None
 

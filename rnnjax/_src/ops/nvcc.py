@@ -14,7 +14,7 @@ from rnnjax._src.spec.notes import note_once
 SYMBOL = "rnnjax_persistent"
 SOURCE = Path(__file__).with_name("persistent.cu")
 PLATFORM = "CUDA"
-_REMEDY = 'Install g++ and `pip install "jax[cuda13]"`, which brings nvcc, or set CUDACXX to an nvcc.'
+REMEDY = 'Install g++ and `pip install "jax[cuda13]"`, which brings nvcc, or set CUDACXX to an nvcc.'
 
 
 def capability() -> int:
@@ -50,7 +50,7 @@ def unavailable(cell: int, blocks: int) -> str | None:
     try:
         handler = jax.ffi.pycapsule(recipe(cell, blocks).load()[SYMBOL])
     except (BuildError, OSError) as error:
-        note_once(f"the persistent GPU kernel is off and a slower one runs, because {error}. {_REMEDY}")
+        note_once(f"the persistent GPU kernel is off and a slower one runs, because {error}. {REMEDY}")
         return str(error)
     jax.ffi.register_ffi_target(target(cell, blocks), handler, platform=PLATFORM)
     return None

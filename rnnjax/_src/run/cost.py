@@ -10,6 +10,8 @@ import jax.extend
 
 from rnnjax._src.data.examples import Batch, Examples
 from rnnjax._src.nn.layer import Context
+from rnnjax._src.ops import nvcc
+from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import Problem
 from rnnjax._src.ops.native import TARGET, cores
 from rnnjax._src.run.assembly import Parts
@@ -26,18 +28,27 @@ class Cost:
     parameters: int  # that an update touches
     time: int  # the steps of an example
 
+    @property
+    def sequential_steps(self) -> int:
+        return sum(each.time * each.layers * each.directions for each in self.problems.values())
+
     def update_seconds(self, platform: str) -> float:
         return self.parameters * (3e-9 if platform == "cpu" else 2e-11)
 
     def step_seconds(self, platform: str, rows: int, micro_batches: int = 1, chunked: bool = False) -> float:
         """A guess, good to a small factor. It uses no clock, so a plan that follows from it is repeatable."""
-        sequential = sum(each.time * each.layers * each.directions for each in self.problems.values())
         if platform == "cpu":  # reading the weights at every step costs as much as a few more rows
             work = (rows + 2 * (micro_batches - 1) * cores()) * self.flops / (60e9 * cores())
-            each, fixed = sequential * 1e-6, 1e-5
+            each, fixed = self.sequential_steps * 1e-6, 1e-5
         else:
-            work, each, fixed = rows * self.flops / 20e12, sequential * 2e-5, 1e-4
+            # The persistent kernel takes a step in about a tenth of the time of a loop's launches.
+            hop = sum(each.time * each.layers * each.directions * _gpu_hop(each) for each in self.problems.values())
+            work, each, fixed = rows * self.flops / 40e12, hop, 1e-4
         return (work + micro_batches * (each + self.update_seconds(platform))) * (RECOMPUTING if chunked else 1) + fixed
+
+
+def _gpu_hop(problem: Problem) -> float:
+    return 2e-5 if KERNELS["persistent"].unsupported(dataclasses.replace(problem, platform="gpu")) else 2e-6
 
 
 def _matmuls(jaxpr: Any, trips: int = 1) -> Iterator[tuple[int, int]]:
@@ -50,6 +61,9 @@ def _matmuls(jaxpr: Any, trips: int = 1) -> Iterator[tuple[int, int]]:
         elif equation.params.get("target_name") == TARGET:  # the fused kernel, inside a user's module
             x, w, u = (each.aval.shape for each in equation.invars[:3])
             yield trips * math.prod(x[:-1]) * w[-1], w[-2] + u[-2]
+        elif equation.params.get("target_name", "").startswith(nvcc.SYMBOL):
+            gates, u = (each.aval for each in equation.invars[:2])
+            yield trips * gates.size, u.shape[-2]
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _matmuls(inner, trips * equation.params.get("length", 1))
 

@@ -1,7 +1,9 @@
 """The devices of this machine."""
 
 import contextlib
+import functools
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import sys
@@ -12,6 +14,7 @@ import jax
 import psutil
 
 from rnnjax._src.ops.native import cores
+from rnnjax._src.run import nvml
 from rnnjax._src.spec.errors import ConfigError
 
 MAX_CORE_DEVICES = 16  # each holds a copy of the weights
@@ -77,9 +80,17 @@ def describe(devices: list[jax.Device]) -> str:
 
 
 def unused_gpu(devices: list[jax.Device]) -> str | None:
-    if devices[0].platform == "cpu" and Path("/dev/nvidia0").exists() and jax.default_backend() == "cpu":
-        return f"this machine has an NVIDIA GPU that JAX does not use. To use it: {_INSTALL['gpu']}"
-    return None
+    if devices[0].platform != "cpu" or jax.default_backend() != "cpu" or not (names := nvml.gpu_names()):
+        return None
+    if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        remedy = "unset CUDA_VISIBLE_DEVICES"
+    elif os.getenv("JAX_PLATFORMS") == "cpu":
+        remedy = "unset JAX_PLATFORMS"
+    elif any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        remedy = "update the driver (CUDA 13 needs 580 or newer), and keep other CUDA libraries off LD_LIBRARY_PATH"
+    else:
+        remedy = _INSTALL["gpu"]
+    return f"the driver shows {names[0]}, which JAX does not use. To use it: {remedy}"
 
 
 def container_room(root: Path = Path("/")) -> Iterator[int]:
@@ -107,6 +118,7 @@ def free_bytes(device: jax.Device) -> int:
     return min(psutil.virtual_memory().available, *container_room(), sys.maxsize)
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in ("rnnjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy"):

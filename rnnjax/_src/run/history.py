@@ -22,10 +22,12 @@ class History:
         write_atomically(self._lines, b"".join(kept))
         self._events = tensorboard.start_events(folder / "tensorboard", start + 1)
 
-    def add(self, record: dict[str, Any], examples_per_s: float) -> None:
+    def add(self, record: dict[str, Any], speeds: dict[str, float]) -> None:
+        """Speeds stay out of metrics.jsonl, which is the same however often a run is repeated or resumed."""
         with self._lines.open("a") as file:
             file.write(json.dumps(record) + "\n")
-        values = {"train/loss": record["train_loss"], "train/lr": record["lr"], "train/examples_per_s": examples_per_s}
+        values = {"train/loss": record["train_loss"], "train/lr": record["lr"]}
+        values |= {f"train/{name}": value for name, value in speeds.items()}
         values |= {f"val/{name}": value for name, value in record.get("val", {}).items() if name != "count"}
         with self._events.open("ab") as events:
             events.write(tensorboard.scalars(record["step"], values))

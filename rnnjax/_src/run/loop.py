@@ -22,6 +22,7 @@ from rnnjax._src.run.history import History
 from rnnjax._src.run.programs import Placed, Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.signals import StopRequest
+from rnnjax._src.run.watch import Profile, Watch
 from rnnjax._src.spec.errors import RnnjaxError, RunError, TrainingError
 from rnnjax._src.spec.notes import say
 
@@ -73,8 +74,8 @@ def _restored(job: Job, programs: Programs, snapshot: Snapshot) -> State:
 
 
 class Loop:
-    def __init__(self, job: Job, programs: Programs, snapshot: Snapshot | None) -> None:
-        self.job, self.programs = job, programs
+    def __init__(self, job: Job, programs: Programs, snapshot: Snapshot | None, watch: Watch) -> None:
+        self.job, self.programs, self._watch = job, programs, watch
         self.seconds = {"train": 0.0, "input_wait": 0.0, "evaluation": 0.0, "checkpoint": 0.0}
         self.progress = Progress(**snapshot.progress) if snapshot else Progress()
         self.best: Arrays = snapshot.groups["best"] if snapshot else {}
@@ -100,10 +101,16 @@ class Loop:
     @contextlib.contextmanager
     def _timed(self, part: str) -> Iterator[None]:
         began, compiled = time.perf_counter(), self.programs.compile_s
-        yield
+        with jax.profiler.TraceAnnotation(part):
+            yield
         self.seconds[part] += time.perf_counter() - began - (self.programs.compile_s - compiled)
 
-    def run(self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None, saves: bool) -> None:
+    def figures(self) -> dict[str, float]:
+        return self._watch.figures(self.seconds, self.progress.step - self.start)
+
+    def run(
+        self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None, saves: bool, profile: Profile
+    ) -> None:
         """A process that `saves` without a writer only helps the leading one to collect the state."""
         job, progress, plan = self.job, self.progress, self.programs.plan
         update, every = self.programs.updater(job), job.checkpoint_every if saves else None
@@ -112,10 +119,16 @@ class Loop:
         borders = dispatch_borders(
             self.start, job.steps, self.programs.capacity(job), [job.eval_every, *filter(None, [every])]
         )
+        borders = np.union1d(borders, profile.borders).astype(int) if profile.borders else borders
         step = saved_step = self.start
         save_at, last = time.monotonic() + CHECKPOINT_EVERY_S, False
-        with self.programs.training_loads(job, borders) as loads, Display(self.start, job.steps, job.batch) as display:
+        with (
+            self._watch.for_recompilation() if plan.processes == 1 else contextlib.nullcontext(),
+            self.programs.training_loads(job, borders) as loads,
+            Display(self.start, job.steps, job.batch, self.figures) as display,
+        ):
             while not last:
+                profile.reached(step, self.state)
                 with self._timed("train"):
                     load = self._next(loads)
                     if load and load.updates:
@@ -135,6 +148,7 @@ class Loop:
                         stopping = stop.signal is not None or load is None
                     if stopping or evaluate or (due and saves):
                         self._collect(keep=0)
+                self._watch.after_dispatch(self.seconds)
                 if evaluate:
                     self._evaluate(history)
                 last = stopping or self.finished
@@ -188,7 +202,8 @@ class Loop:
                 self.best = {}  # first, or there would be two
                 self.best = {name: each if self.finished else set_aside(each) for name, each in self._params().items()}
         if history:
-            history.add(record, (progress.step - self.start) * job.batch / self.seconds["train"])
+            rate = (progress.step - self.start) * job.batch / self.seconds["train"]
+            history.add(record, {"examples_per_s": rate, **self.figures()})
 
     def require_finite(self, *groups: Any) -> None:
         """A loss is computed before its update, so a finite one does not vouch for the state after it."""

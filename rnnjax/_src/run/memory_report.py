@@ -48,6 +48,8 @@ def _remedies(needs: dict[str, int], rules: Rules, parts: Parts, job: Job | None
 
 
 class TooLarge(ConfigError):
+    needs: dict[str, int]
+
     @classmethod
     def of(cls, needs: dict[str, int], rules: Rules, parts: Parts, job: Job | None) -> "TooLarge":
         limit = "is free" if rules.execution.memory_limit == "auto" else "is allowed"
@@ -59,4 +61,6 @@ class TooLarge(ConfigError):
             "What would help:",
             *(f"  - {remedy}" for remedy in _remedies(needs, rules, parts, job)),
         ]
-        return cls("\n".join(lines))
+        error = cls("\n".join(lines))
+        error.needs = needs | {"peak_bytes": rows["total"], "limit_bytes": rules.memory}
+        return error

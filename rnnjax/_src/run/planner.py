@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import statistics
@@ -16,37 +15,25 @@ import jax
 from rnnjax._src.ops.conformance import agrees
 from rnnjax._src.ops.cuda_graphs import CUDA_GRAPH_OPTIONS
 from rnnjax._src.ops.dispatch import build_of
-from rnnjax._src.ops.libraries import cpu_identity
 from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.config import ExecutionSpec, MeshSpec
 from rnnjax._src.run.cost import trace_cost
-from rnnjax._src.run.devices import find_devices, mesh_devices, versions
+from rnnjax._src.run.devices import find_devices, mesh_devices
 from rnnjax._src.run.memory import Fitter, memory_limit, readings_of
 from rnnjax._src.run.memory_report import TooLarge
 from rnnjax._src.run.plan import Plan
+from rnnjax._src.run.plan_cache import cache_file, remember
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.race import BUDGET_SHARE, Race
 from rnnjax._src.run.rules import Rules
-from rnnjax._src.spec.cache import cache_dir
 from rnnjax._src.spec.errors import ConfigError
-from rnnjax._src.spec.files import write_json
 from rnnjax._src.spec.notes import note, say
 
 COMPILE_GUESS_S = 1.5
 LIVE_STEPS_PER_DISPATCH = 8
 SAMPLE_SECONDS, SAMPLES = 0.03, 3
 RETIME_WHEN_LONGER = 4  # a run this many times longer can afford the candidates that an earlier one could not
-
-
-def _cache_file(kind: str, *facts: Any) -> Path:
-    key = hashlib.sha256(repr((facts, versions(), cpu_identity())).encode()).hexdigest()[:32]
-    return cache_dir("plans") / f"{kind}-{key}.json"
-
-
-def _remember(file: Path, document: Any) -> None:
-    with contextlib.suppress(OSError):  # a full cache only costs time
-        write_json(file, document)
 
 
 def _distinct(plans: list[Plan]) -> list[Plan]:
@@ -108,8 +95,8 @@ class Planner:
         note(f"the stored plan ({stored.label}, {stored.hardware}) cannot run here. Results will differ by rounding.")
         return self.choose()
 
-    def choose(self) -> Plan:
-        return self.fitted(self._fastest() if self._home.processes == 1 else self._leaders_rule())
+    def choose(self, *, readings: bool = True) -> Plan:
+        return self.fitted(self._fastest() if self._home.processes == 1 else self._leaders_rule(), readings=readings)
 
     def for_trials(self, trials: int) -> Plan:
         """By rule, for a sweep's group of that many."""
@@ -162,7 +149,7 @@ class Planner:
         best = ours[0]
         shapes, cost = sorted((name, each.shape) for name, each in job.parts.network.shapes.items()), self._home.cost
         facts = ([(each.label, each.hardware) for each in (*ours, rival)], cost.problems, cost.flops, shapes, job.batch)
-        file = _cache_file("plan", *facts, job.parts.optimizer.type, self._execution, race_kernels)
+        file = cache_file("plan", *facts, job.parts.optimizer.type, self._execution, race_kernels)
         if (cached := self._recall(file, [*ours, rival])) is not None:
             return cached
         say(f"timing up to {(len(ours) if race_kernels else 1) + race_devices} ways to run this model...")
@@ -171,7 +158,7 @@ class Planner:
         best = best.but(**self._account(best, race, expected))
         if race.seconds:
             chosen = {"label": best.label, "reason": best.reason, "step_ms": best.step_ms}
-            _remember(file, {**chosen, "steps": job.steps if race.untimed else None})
+            remember(file, {**chosen, "steps": job.steps if race.untimed else None})
         return best
 
     def _from_first_sound(self, plans: list[Plan]) -> list[Plan]:
@@ -219,12 +206,12 @@ class Planner:
                 continue  # it is the definition
             features = dataclasses.replace(problem, batch=1, time=1, inputs=1, size=1, layers=min(problem.layers, 2))
             build = build_of(kernel, problem)
-            file = _cache_file("checked", device.device_kind, kernel, build, features, plan.cuda_graphs)
+            file = cache_file("checked", device.device_kind, kernel, build, features, plan.cuda_graphs)
             if file.exists():
                 continue
             fault = agrees(kernel, problem, device, CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
             if fault is None:
-                _remember(file, {"kernel": kernel, "device": plan.hardware})
+                remember(file, {"kernel": kernel, "device": plan.hardware})
             else:
                 yield f"{kernel}{' with CUDA graphs' * plan.cuda_graphs} fails its check on {plan.hardware}: {fault}"
 

@@ -88,7 +88,7 @@ class Programs:
     def compile_s(self) -> float:
         return self._compiled.seconds
 
-    def _learner(self, layout: Layout, time_chunk: int | None = None, **more: Any) -> Learner:
+    def learner(self, layout: Layout, time_chunk: int | None = None, **more: Any) -> Learner:
         parts, plan = self.parts, self.plan
         ctx = Context(
             dtype=parts.precision,
@@ -116,7 +116,7 @@ class Programs:
             self._compiled.seconds += time.perf_counter() - began
         return self._compiled.programs[key]
 
-    def _place(self, examples: Examples, load: Load) -> Placed:
+    def place(self, examples: Examples, load: Load) -> Placed:
         starts = self.placement.put_own(load.starts, SLOTS)
         if load.arrays is not None:
             return Placed(load.updates, self.placement.put_own(load.arrays, ROWS), starts)
@@ -143,7 +143,7 @@ class Programs:
     def blank_carry(self, feed: Feed) -> ModelCarry:
         if not feed.examples.layout.carried:
             return {}
-        ctx = self._learner(feed.examples.layout).ctx
+        ctx = self.learner(feed.examples.layout).ctx
         carry = blank_carry(self.parts.network, self.parts.task, feed.examples.outline(feed.slots), ctx)
         return jax.tree.map(lambda each: np.zeros((*self.homes.lanes, *each.shape), each.dtype), carry)
 
@@ -152,7 +152,7 @@ class Programs:
         if self.plan.embedding != "host":
             return None
         layout = feed.examples.layout
-        return self._compile(layout, self._learner(layout).touched, feed.outline(), self._data_specs, REPLICATED)
+        return self._compile(layout, self.learner(layout).touched, feed.outline(), self._data_specs, REPLICATED)
 
     def _outlines(self, homes: Any, feed: Feed) -> Any:
         touched = self._touched(feed)
@@ -164,7 +164,7 @@ class Programs:
     def init(self, job: Job) -> State:
         """Each device computes only its own shards."""
         feed, homes = self.training_feed(job), self._state_homes()
-        init = self._for_each_trial(self._learner(feed.examples.layout).init, (0, None))
+        init = self._for_each_trial(self.learner(feed.examples.layout).init, (0, None))
         args = self.placement.put((self._hyper(job), job.parts.network.given()))
         state = self._compile(
             "init",
@@ -200,7 +200,7 @@ class Programs:
     ) -> contextlib.AbstractContextManager[Iterator[Placed]]:
         """A rehearsal uses up no live data."""
         feed = self.training_feed(job)
-        place = functools.partial(self._place, feed.examples)
+        place = functools.partial(self.place, feed.examples)
         if job.dataset.live and not rehearsal:
             return live_loads(job.dataset.live, feed, borders, place)
         return feed.loads(borders, place)
@@ -213,7 +213,7 @@ class Programs:
         spec = jax.tree.map(lambda home: home.spec, homes)._replace(carry=ROWS)
         program = self._compile(
             ("steps", layout, plan.time_chunk, *how.values()),
-            self._for_each_trial(self._learner(layout, plan.time_chunk, **how).steps, (0, 0, None, None, None)),
+            self._for_each_trial(self.learner(layout, plan.time_chunk, **how).steps, (0, 0, None, None, None)),
             (state, self._hyper(job), *feed.outline(), np.int32(1)),
             (spec, REPLICATED, *self._data_specs, REPLICATED),
             (spec, REPLICATED),
@@ -229,7 +229,7 @@ class Programs:
         specs = {name: home.spec for name, home in self.homes.params.items()}
         return self._compile(
             (method, examples.layout, chunk),
-            self._for_each_trial(getattr(self._learner(examples.layout, chunk), method), (0, by_trial)),
+            self._for_each_trial(getattr(self.learner(examples.layout, chunk), method), (0, by_trial)),
             (self._outlines(self.homes.params, feed), reading),
             (specs, Reading(*self._data_specs, ROWS, REPLICATED)),  # type: ignore[arg-type]
             (REPLICATED if method == "score" else ROWS, ROWS),
@@ -241,7 +241,7 @@ class Programs:
         params = {name: home.place(params[name], placement) for name, home in self.homes.params.items()}
         carry, touched = placement.put(self.blank_carry(feed), ROWS), self._touched(feed)
         results: list[Any] = []
-        with feed.loads(range(feed.order.steps + 1), functools.partial(self._place, examples)) as loads:
+        with feed.loads(range(feed.order.steps + 1), functools.partial(self.place, examples)) as loads:
             for step, (_, arrays, starts) in enumerate(loads):
                 weights = touched_rows(params, np.asarray(touched(arrays, starts)), placement) if touched else params
                 fresh: Any = np.bool_(feed.order.starts_streams(step))

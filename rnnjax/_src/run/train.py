@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax
 from rnnjax._src.data.source import Dataset
 from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job, build_job, prepare_data
+from rnnjax._src.run.ceiling import mesh_ceiling
 from rnnjax._src.run.checkpoints import CheckpointWriter, Snapshot, read_latest, saved_steps
 from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
@@ -24,6 +26,7 @@ from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.planner import Planner
 from rnnjax._src.run.run import Run, held_out_scores
 from rnnjax._src.run.signals import StopRequest
+from rnnjax._src.run.watch import Profile, Watch
 from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
 from rnnjax._src.spec.notes import note, only_errors, say
 
@@ -36,6 +39,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overrides: Sequence[str] = (),
+    profile: bool = False,
 ) -> Run:
     """Trains a model and scores the test split once, with the weights that were best on validation.
 
@@ -47,6 +51,7 @@ def train(
         out: the run directory. With None, nothing is written but caches.
         resume: go on from the last checkpoint in `out`, if there is one.
         overrides: like "optimizer.lr=0.01" or "model.encoder.size=64".
+        profile: write a JAX profiler trace of a few updates to `out`/profile.
 
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit. After
     `jax.distributed.initialize`, all processes make the same call and train one model together.
@@ -59,11 +64,11 @@ def train(
         stack.enter_context(team.lost_peer_explained())
         with team.failing_together():
             config = read_config(config, overrides, data, model)
-            if resume and directory is None:
-                raise ConfigError("resume=True needs out=, the directory of the run.")
+            if (resume or profile) and directory is None:
+                raise ConfigError(f"{'resume' if resume else 'profile'}=True needs out=, the directory of the run.")
             if directory and team.leads():
                 stack.enter_context(directory.claimed(resume))
-        return _train(config, data, model, directory, resume)
+        return _train(config, data, model, directory, resume, profile)
 
 
 @contextlib.contextmanager
@@ -101,7 +106,7 @@ def _prepare(config: Config, data: Any, model: Any, earlier: RunDirectory | None
     return job, snapshot
 
 
-def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None, resume: bool) -> Run:
+def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None, resume: bool, profile: bool) -> Run:
     earlier, written = directory if directory and directory.started else None, directory if team.leads() else None
     with team.failing_together():
         devices = find_devices(config.execution.device)
@@ -128,14 +133,16 @@ def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None
     if plan.device != devices[0].platform:
         note(f"this model trains faster on the CPU. To stay on the {devices[0].platform}, set execution.device.")
 
-    loop = Loop(job, programs, snapshot)
+    own = [programs.placement.devices[at] for at in programs.placement.own]
+    ceiling = mesh_ceiling(own[0], job.parts.precision, plan.devices, plan.processes)
+    loop = Loop(job, programs, snapshot, Watch(job.batch * planner.rules.cost.flops, ceiling, own))
     del snapshot, planner  # they hold arrays and programs that training has no use for
     if written:
         written.record(config, plan, job.dataset)
     if earlier:
         say(f"{earlier.path} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
     if not loop.finished:
-        _run_to_the_end(loop, directory)
+        _run_to_the_end(loop, directory, written.path / "profile" if written and profile else None)
     params = loop.chosen_params()
     loop.require_finite(params)
     summary = written.summary(loop.start) if written and loop.progress.step == loop.start else None
@@ -172,13 +179,13 @@ def _announce(job: Job, plan: Plan) -> None:
     say(f"plan: {plan.label}, in {spell_bytes(plan.memory['peak_bytes'])}; {plan.reason}")
 
 
-def _run_to_the_end(loop: Loop, directory: RunDirectory | None) -> None:
-    with StopRequest() as stop:
+def _run_to_the_end(loop: Loop, directory: RunDirectory | None, traces: Path | None) -> None:
+    with StopRequest() as stop, Profile(traces, loop.start, loop.job.steps) as profile:
         if directory is None or not team.leads():
-            loop.run(stop, None, None, saves=directory is not None)
+            loop.run(stop, None, None, saves=directory is not None, profile=profile)
         else:
             with CheckpointWriter(directory.checkpoints, loop.start) as writer:
-                loop.run(stop, History(directory.path, loop.start), writer, saves=True)
+                loop.run(stop, History(directory.path, loop.start), writer, saves=True, profile=profile)
         # A launcher that sees one process end may kill the rest, so none goes before the checkpoint is whole.
         stop.signal = next(filter(None, team.exchange(stop.signal)), None)
     if stop.signal is not None and directory and loop.progress.step:
@@ -189,4 +196,4 @@ def _run_to_the_end(loop: Loop, directory: RunDirectory | None) -> None:
 def _timing(loop: Loop, plan_s: float) -> dict[str, float]:
     seconds = {f"{part}_s": taken for part, taken in loop.seconds.items()}
     step_ms = 1e3 * loop.seconds["train"] / max(loop.progress.step - loop.start, 1)
-    return {"plan_s": plan_s, "compile_s": loop.programs.compile_s, **seconds, "step_ms": step_ms}
+    return {"plan_s": plan_s, "compile_s": loop.programs.compile_s, **seconds, "step_ms": step_ms, **loop.figures()}

@@ -10,10 +10,14 @@ from pathlib import Path
 from rnnjax._src.spec.notes import note
 
 
+def cache_root() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("RNNJAX_CACHE_DIR") or Path(user_cache, "rnnjax")).absolute()
+
+
 def cache_dir(name: str) -> Path:
     """A writable folder under $RNNJAX_CACHE_DIR, or else under the user's cache folder."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("RNNJAX_CACHE_DIR") or Path(user_cache, "rnnjax")).absolute()
+    root = cache_root()
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (root / name).mkdir(exist_ok=True)

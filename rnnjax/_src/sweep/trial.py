@@ -71,7 +71,7 @@ class Trial:
         history, step_s = History(directory.path, 0), lane.train_s / lane.progress.step
         for record in lane.records:
             rate = float(self.config.optimizer.learning_rate(lane.hyper.optimizer, record["step"] - 1, np))
-            history.add({**record, "lr": rate}, job.batch / step_s)
+            history.add({**record, "lr": rate}, {"examples_per_s": job.batch / step_s})
         with CheckpointWriter(directory.checkpoints, 0) as writer:
             writer.save(snapshot_of(lane.state, lane.best, lane.progress, job.batch))
         how = {"device": plan.device, "plan": self.plan.model_dump(), "test": None, "baselines": {}}

@@ -1,0 +1,52 @@
+"""`rnnjax.doctor`: why a run is slow, and what helps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rnnjax._src.doctor.examination import Examination
+from rnnjax._src.doctor.installation import check_installation
+from rnnjax._src.doctor.wording import installation_lines, run_lines
+from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.compile_cache import persistent_compilation
+from rnnjax._src.run.config import Config, ConfigSource, read_config
+from rnnjax._src.run.memory_report import TooLarge
+from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.notes import printable
+
+
+class Diagnosis:
+    """What `rnnjax.doctor` returns. It prints as the command does, and `summary` is what --json prints."""
+
+    def __init__(self, summary: dict[str, Any]) -> None:
+        self.summary = summary
+
+    def __repr__(self) -> str:
+        run = ["", *run_lines(self.summary)] if "verdict" in self.summary else []
+        return printable("\n".join([*installation_lines(self.summary["installation"]), *run]))
+
+
+def doctor(
+    config: ConfigSource | None = None, *, data: Any = None, model: Any = None, overrides: Sequence[str] = ()
+) -> Diagnosis:
+    """Checks the installation and, given a config, measures where its run would spend its time.
+
+    The arguments are those of `rnnjax.train`. It takes about a minute, reads some batches of an iterator, and writes
+    nothing but caches.
+    """
+    if config is None:
+        if data is not None or model is not None or overrides:
+            raise ConfigError("doctor: data, a model and overrides go with a config. Name one, or pass {}.")
+        return Diagnosis({"installation": check_installation()})
+
+    def changed(more: list[str]) -> Config:
+        return read_config(config, [*overrides, *more], data, model)
+
+    job = build_job(settings := changed([]), data, model)
+    with persistent_compilation():
+        installation = check_installation()
+        try:
+            found = Examination(settings, changed, job, model).findings()
+        except TooLarge as error:
+            verdict = f"This run is bound by memory: it cannot start.\n{error}"
+            found = {"bottleneck": "memory", "verdict": verdict, "memory": error.needs, "advice": []}
+    return Diagnosis({**found, "installation": installation})
