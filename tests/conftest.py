@@ -32,6 +32,15 @@ def forget_registrations():
         table.update(entries)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_reports(request):
+    """A report takes a second to draw, so only the tests of reports draw one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "DRAWS_REPORTS", False):
+            patch.setattr("rnnjax._src.run.train.write_report", lambda *_: None)
+        yield
+
+
 @pytest.fixture
 def quick_compile():
     """Skips LLVM's optimisations, which take most of the time of a test on tiny arrays."""

@@ -27,10 +27,11 @@ CAUSES = {
     "a slow source": Cause("input", SMALL, 300, delay=0.02),
     "one update a dispatch on tiny": Cause("dispatch", WORKLOADS["tiny"], 40_000, ("execution.steps_per_dispatch=1",)),
     "long": Cause("latency", WORKLOADS["long"], 200),
+    "long, at batch 1": Cause("latency", WORKLOADS["long"], 300, ("train.batch_size=1",)),
     "wide": Cause("compute", WORKLOADS["wide"], 12),
     "evaluation every step": Cause("evaluation", SMALL, 1500, ("train.eval_every=1", "data.split=[0.8, 0.2]")),
     "a checkpoint every step": Cause("checkpoint", SMALL, 300, ("train.checkpoint_every=1",)),
-    "a tight memory limit": Cause("memory", WORKLOADS["long"], 100, ("execution.memory_limit=4MiB",)),
+    "a tight memory limit": Cause("memory", WORKLOADS["long"], 100, ("execution.memory_limit=12MiB",)),
     "a run too short to repay compilation": Cause("compile", SMALL, 5),
 }
 
@@ -84,5 +85,5 @@ def causes(options: argparse.Namespace) -> Rows:
                 "real": f"{found['real']:.2f}x",
             }
         rows.append(row)
-        print(row, found["timings"], file=sys.stderr)
+        print(row, found.get("timings"), file=sys.stderr)
     return shown(rows)

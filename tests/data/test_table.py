@@ -10,9 +10,10 @@ from rnnjax._src.data import storage
 from rnnjax._src.data.examples import gather
 from rnnjax._src.data.pipeline import Feed
 from rnnjax._src.data.schema import Goal
-from rnnjax._src.data.table.calendar import continue_times, find_frequency, read_times, season_of
-from rnnjax._src.data.table.reader import read_table
+from rnnjax._src.data.table.calendar import continue_times, find_frequency, season_of
+from rnnjax._src.data.table.reader import Request, read_table
 from rnnjax._src.data.table.spec import TableSpec
+from rnnjax._src.data.table.times import read_times
 
 FORECAST = Goal(kind="forecast", horizon=2)
 
@@ -120,7 +121,7 @@ def test_dates_in_other_types_are_the_time_and_never_an_input(spell, keys):
 
 def test_a_forecast_across_summer_time_keeps_the_latest_offset():
     days = pd.date_range("2021-03-01", periods=60, tz="Europe/Berlin")
-    times, _ = read_times(read_table(pd.DataFrame({"date": days.astype(str)}), [], []), "date", None)
+    times, _ = read_times(read_table(pd.DataFrame({"date": days.astype(str)}), Request()), ["date"], None)
     assert str(continue_times(times, find_frequency(times), 1)[0]) == "2021-04-30 00:00:00+02:00"
 
 
@@ -181,19 +182,22 @@ def test_dates_are_read_as_the_whole_column_shows(pattern):
 @pytest.mark.parametrize(
     "edit, keys, words",
     [
-        (lambda f: f, {"targets": ["Load "]}, "data.targets: .*a.csv has no column 'Load '. Did you mean 'load'"),
+        (lambda f: f, {"targets": ["lod"]}, "data.targets: .*a.csv has no column 'lod'. Did you mean 'load'"),
         (lambda f: f, {"inputs": ["haet"]}, "data.inputs: .*Did you mean 'heat'"),
         (lambda f: f, {"time": "data"}, "data.time: .*Did you mean 'date'"),
         (lambda f: f.astype(str).replace(str(f.heat[10]), "n.v."), {}, r"a.csv:12: column 'heat': cannot read 'n.v.'"),
-        (lambda f: pd.concat([f, f[3:4]]), {}, "a.csv:202: the time 2021-03-01 03:00:00 is also at .*a.csv:5"),
+        (
+            lambda f: pd.concat([f, f[3:4].assign(load=1)]),
+            {},
+            "a.csv:202: the time 2021-03-01 03:00:00 is also at .*a.csv:5",
+        ),
         (lambda f: f.astype(str).replace(str(f.date[5]), "soon"), {"time": "date"}, "a.csv:7: .*'soon' as a time"),
         (
             lambda f: f[:12].assign(date=[f"01/{n:02}/2020" for n in range(1, 13)]),
             {"time": "date"},
             "day first or month",
         ),
-        (lambda f: f.assign(heat=f.heat.astype(str).str.replace(".", ",")), {}, "a.csv:2: column 'heat'"),
-        (lambda f: f.assign(heat="$" + f.load.round(-1).astype(str)), {}, "a.csv:2: column 'heat'"),
+        (lambda f: f.astype(str).replace(str(f.heat[10]), "2,5"), {}, "a.csv:12: column 'heat'.*data.decimal"),
         (lambda f: f[:5], {}, "needs 6 rows .* has 5"),
         (lambda f: f[:0], {}, "no rows"),
         (lambda f: f, {"split": [150, 1, 20]}, "the val split has no example"),

@@ -4,6 +4,7 @@ import importlib
 import io
 import itertools
 import json
+import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -44,7 +45,7 @@ def _train(arguments: Namespace) -> Result:
         f"Trained {summary['steps']:,} steps on {summary['device']} at {timing['step_ms']:.3g} ms a step "
         f"(compiling took {timing['compile_s']:.1f} s). The weights of step {summary['best_step']:,} are in {out}."
     )
-    return summary, f"{headline}\n{score_table(summary)}"
+    return summary, f"{headline}\n{score_table(summary)}\n{summary['verdict']} See {Path(out, 'report.html')}."
 
 
 def _sweep(arguments: Namespace) -> Result:
@@ -61,6 +62,18 @@ def _sweep(arguments: Namespace) -> Result:
 def _doctor(arguments: Namespace) -> Result:
     diagnosis = doctor(arguments.config, overrides=arguments.overrides)
     return diagnosis.summary, str(diagnosis)
+
+
+def _init(arguments: Namespace) -> Result:
+    from rnnjax._src.starter.init import init
+
+    wishes = {name: getattr(arguments, name) for name in ("task", "series", "horizon")}
+    done = init(arguments.file, arguments.target, arguments.output, arguments.overrides, **wishes)
+    lines = [
+        *(f"- {each}" for each in done["guesses"]),
+        f"Wrote {done['output']}. Next: rnnjax train {shlex.quote(done['output'])}",
+    ]
+    return done, printable("\n".join(lines))
 
 
 def _evaluate(arguments: Namespace) -> Result:
@@ -131,6 +144,7 @@ def _import(name: str) -> None:
 _COMMANDS = {
     "train": _train,
     "sweep": _sweep,
+    "init": _init,
     "doctor": _doctor,
     "eval": _evaluate,
     "predict": _predict,

@@ -36,6 +36,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         added.add_argument("--resume", action="store_true", help="go on from where it was stopped")
         return added
 
+    init = command("init", "write a config for a data file, and say what was guessed")
+    init.add_argument("file", metavar="FILE")
+    init.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="like data.decimal=,")
+    init.add_argument(
+        "--target", metavar="COLUMN", action="append", default=[], help="what to predict; may be repeated"
+    )
+    init.add_argument("-o", "--output", metavar="CONFIG", help="default: the file's name with .yaml, here")
+    init.add_argument("--task", choices=("forecast", "regression", "classification", "language_model", "seq2seq"))
+    init.add_argument("--series", metavar="COLUMN", help="the id column of a table with many series")
+    init.add_argument("--horizon", metavar="N", type=int, help="steps to forecast")
     train = from_config("train", "train a model from a config")
     from_config("sweep", "train and rank the trials of a config's sweep section")
     doctor = command("doctor", "check the installation; with a config, say why its run is slow and what helps")

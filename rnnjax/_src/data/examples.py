@@ -94,6 +94,14 @@ class Examples:
         """The most examples that can share a batch."""
         return len(self) if self.streams is None else len(self.streams) - 1
 
+    def first(self, most: int) -> "Examples":
+        """Of streams, the first of them or the start of the one that is cut."""
+        if len(self) <= most:
+            return self
+        streams = None if self.streams is None else np.r_[self.streams[self.streams < most], most]
+        buckets = None if self.buckets is None else self.buckets[:most]
+        return dataclasses.replace(self, starts=self.starts[:most], streams=streams, buckets=buckets)
+
     def outline(self, rows: int) -> Batch:
         """The shapes of a batch."""
         span = self.layout.span

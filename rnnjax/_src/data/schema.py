@@ -106,7 +106,10 @@ class Schema(Spec):
     classes: list[Label] | None = None
     class_counts: list[int] | None = None  # on the training split
     time: str | None = None
-    time_format: str | None = None
+    time_columns: list[str] = []  # noqa: RUF012
+    date_order: str | None = None
+    decimal: str | None = None
+    columns: list[str] = []  # noqa: RUF012  (of the training file)
     frequency: str | None = None
     season: int | None = None
     steps: int | None = None  # of a training example, where a user's module must be traced on one

@@ -36,6 +36,8 @@ class Dataset:
     splits: dict[str, Examples]  # "train", and "val" and "test" where asked for
     fingerprint: str
     live: Live | None = None
+    spans: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # each split's first and last time
+    notes: tuple[str, ...] = ()  # what was guessed or left out
 
 
 class Query(NamedTuple):

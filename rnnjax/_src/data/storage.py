@@ -1,13 +1,15 @@
 """Where prepared arrays live, and how their source is recognised again."""
 
+import concurrent.futures
 import contextlib
+import contextvars
 import hashlib
 import math
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +19,7 @@ from rnnjax._src.spec.errors import DataError
 
 MAPPED_ABOVE_BYTES = 256 * 2**20
 _CHUNK_VALUES = 2**21
+T = TypeVar("T")
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -43,15 +46,30 @@ def chunks(rows: int, values_per_row: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
+def in_threads(work: Callable[[Any], T], items: Sequence[Any], rows: int) -> list[T]:
+    """For NumPy's work on long columns. Two threads, since each holds a few copies of its column."""
+    if rows < _CHUNK_VALUES // 8:
+        return list(map(work, items))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        contexts = [contextvars.copy_context() for _ in items]  # so that notes go where the caller's do
+        return list(pool.map(lambda context, item: context.run(work, item), contexts, items))
+
+
+def release_pages(array: Any) -> None:
+    """Of a mapped file, which can be read again. One that is mapped copy-on-write would lose its changes."""
+    while isinstance(array, np.ndarray) and getattr(array, "mode", None) != "c":
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)
+
+
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Its rows, a few at a time. A read-only mapped file gives its pages back as they are passed."""
-    array, base = np.atleast_1d(array), array
-    while isinstance(base, np.ndarray):
-        base = base.base  # type: ignore[assignment]
+    """Its rows, a few at a time. A mapped file gives its pages back as they are passed."""
+    array = np.atleast_1d(array)
     for number, rows in enumerate(chunks(len(array), array[:1].size), 1):
         yield np.ascontiguousarray(array[rows])
-        if isinstance(base, mmap.mmap) and not array.flags.writeable and number % 8 == 0:
-            base.madvise(mmap.MADV_DONTNEED)
+        if number % 8 == 0:
+            release_pages(array)
 
 
 def write_npy(file: BinaryIO, array: np.ndarray) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from rnnjax._src.data.arrays import read_arrays
 from rnnjax._src.data.sequences import Sequences, SequenceSpec
 from rnnjax._src.data.source import SOURCES, existing
+from rnnjax._src.spec.decoding import read_text
 from rnnjax._src.spec.errors import DataError
-from rnnjax._src.spec.files import read_text
 
 _SEPARATOR = re.compile(r"\s*[,\t]\s*|\s+")
 
@@ -29,7 +29,7 @@ class UcrSpec(SequenceSpec):
 def parse_ucr(text: str, origin: str) -> Sequences:
     header: dict[str, list[str]] = {}
     series, labels = [], []
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         place = f"{origin}:{number}"
         if not line or line[0] in "#%":
             continue

@@ -111,7 +111,8 @@ class Examination:
             return timings.running / after.running
         if not same_program and timings.totals()["evaluation"] > 0.05 * after.running:
             after = dataclasses.replace(after, evaluation=subject.evaluation_seconds()[0])
-        if timings.update < 0.5:  # again, since a machine's speed drifts
+        if timings.update < 0.5:  # both again, since a machine's speed drifts
+            after = dataclasses.replace(after, update=math.sqrt(after.update * subject.update_seconds()))
             timings = dataclasses.replace(timings, update=math.sqrt(timings.update * before.update_seconds()))
         return timings.running / after.running
 

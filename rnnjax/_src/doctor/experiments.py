@@ -20,7 +20,7 @@ from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.checkpoints import CheckpointWriter
 from rnnjax._src.run.config import ExecutionSpec
 from rnnjax._src.run.devices import find_devices
-from rnnjax._src.run.loop import snapshot_of
+from rnnjax._src.run.loop import all_finite, snapshot_of
 from rnnjax._src.run.planner import Planner
 from rnnjax._src.run.programs import Placed, Programs
 from rnnjax._src.run.progress import Progress
@@ -138,12 +138,9 @@ class Subject:
         """One validation, and the scores at the end. A large split is timed on its first batches."""
         params, seconds = self.programs.init(self.job).params, {"val": 0.0, "test": 0.0}
         for split in seconds.keys() & self.job.dataset.splits.keys():
-            whole = part = self.job.dataset.splits[split]
+            whole = self.job.dataset.splits[split]
             most = max(self.plan.devices * self.plan.eval_batch, int(3 * self.job.batch / self._rough))
-            if len(whole) > most:
-                streams = None if whole.streams is None else whole.streams * most // len(whole)
-                buckets = None if whole.buckets is None else whole.buckets[:most]
-                part = dataclasses.replace(whole, starts=whole.starts[:most], streams=streams, buckets=buckets)
+            part = whole.first(most)
             seconds[split] = (
                 median_seconds(functools.partial(self.programs.score, params, part)) * len(whole) / len(part)
             )
@@ -152,18 +149,21 @@ class Subject:
     def checkpoint_seconds(self) -> tuple[float, float]:
         """How long training waits for a save, and how long until the files are whole."""
         state: State = self.programs.init(self.job)
-        waits, began = [], time.perf_counter()
-        with tempfile.TemporaryDirectory(dir=cache_dir("doctor")) as folder:
-            for step in (1, 2, 3, 4):
-                with CheckpointWriter(Path(folder), step - 1) as writer:
-                    start, host = time.perf_counter(), self.programs.fetched_state(state)
-                    best: Any = host.params if "val" in self.job.dataset.splits else {}
-                    writer.save(snapshot_of(host, best, Progress(step), self.job.batch))
-                    waited = time.perf_counter() - start
-                waits.append((waited, time.perf_counter() - start))
-                if time.perf_counter() - began > 2 * SAMPLE_SECONDS:
-                    break
-        return sorted(waits[1:] or waits)[len(waits[1:]) // 2]
+        waits: list[float] = []
+        with (
+            tempfile.TemporaryDirectory(dir=cache_dir("doctor")) as folder,
+            CheckpointWriter(Path(folder), 0) as writer,
+        ):
+            marks = [time.perf_counter()]
+            while len(waits) < 2 or (marks[-1] - marks[0] < 2 * SAMPLE_SECONDS and len(waits) < 12):
+                host = self.programs.fetched_state(state)
+                best: Any = host.params if "val" in self.job.dataset.splits else {}
+                all_finite(host.params, host.optimizer)
+                writer.save(snapshot_of(host, best, Progress(len(marks)), self.job.batch))
+                waits.append(time.perf_counter() - marks[-1])
+                writer.finish()
+                marks.append(time.perf_counter())
+        return statistics.median(waits[1:]), statistics.median(np.diff(marks[1:]).tolist())
 
     def compile_seconds(self) -> float:
         """What the next run pays, now that the cache is warm: tracing, lowering and loading."""

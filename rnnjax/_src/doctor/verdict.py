@@ -54,7 +54,7 @@ class Timings:
             -(-plan.steps // plan.checkpoint_every) if plan.checkpoint_every else 1 + int(training / CHECKPOINT_EVERY_S)
         )
         each = max(self.checkpoint, self.checkpoint_written - (training + evaluating) / saves)
-        return {"training": training, "evaluation": evaluating, "checkpoint": (saves - 1) * each}
+        return {"training": training, "evaluation": evaluating, "checkpoint": (saves - 1) * each + self.checkpoint}
 
     @property
     def running(self) -> float:
@@ -84,7 +84,11 @@ def shares(timings: Timings) -> dict[str, float]:
         "memory": resident - device,
     }
     seconds = {name: plan.steps * value for name, value in each.items()}
-    seconds |= {"compile": timings.compile, "evaluation": totals["evaluation"], "checkpoint": totals["checkpoint"]}
+    seconds |= {
+        "compile": timings.compile,
+        "evaluation": totals["evaluation"],
+        "checkpoint": totals["checkpoint"] - timings.checkpoint,
+    }
     every, cutter = min((plan.eval_every, "evaluation"), (plan.checkpoint_every or plan.steps, "checkpoint"))
     if every <= FEW_UPDATES and every < plan.steps:
         seconds[cutter], seconds["dispatch"] = seconds[cutter] + seconds["dispatch"], 0.0

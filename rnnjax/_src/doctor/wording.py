@@ -51,7 +51,7 @@ def _advice_lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"  {each['speedup']:.2f}x  {each['about']} ({results} results)"
         yield f"         {shlex.join(each['overrides'])}"
     if sweep := found["as_sweep"]:
-        yield f"  {sweep['speedup']:.2f}x  for each of many runs, fused by `rnnjax sweep` (other seeds, so other results)"
+        yield f"  {sweep['speedup']:.2f}x  for each of many runs, fused by `rnnjax sweep` (changes the seed)"
         yield f"         {shlex.join(sweep['overrides'])}"
     if found["bottleneck"] in _NO_OVERRIDE and not found["advice"]:
         yield _NO_OVERRIDE[found["bottleneck"]].format(**found["update_ms"])

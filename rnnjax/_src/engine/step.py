@@ -200,6 +200,12 @@ class Learner:
         model = self.network.bind(params)
         return self._on_batch(lambda batch, carry: self.task.predict(model, batch, carry, self.ctx), reading, ids)
 
+    def compare(self, stored: Params, reading: Reading) -> tuple[Any, ModelCarry]:
+        """The model's outputs, each baseline's, the targets and which of those count."""
+        task, (output, carry) = self.task, self.predict(stored, reading)
+        batch = gather(self.layout, reading.arrays, reading.starts[0])
+        return (output, task.baselines(batch), *task.scored(batch)), carry
+
     def score(self, stored: Params, reading: Reading) -> tuple[Any, ModelCarry]:
         """The sums of the model, and of each baseline on the same targets; and the number of examples."""
         task, (params, ids) = self.task, self._usable(stored, reading.arrays, reading.starts)

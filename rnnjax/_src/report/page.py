@@ -8,11 +8,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rnnjax._src.spec.notes import printable
+
 ACCENT, MUTED = "#1f5fbf", "#b9bec7"
 _STYLE = """
 body {font: 15px/1.5 system-ui, sans-serif; color: #1c1f24; background: #fff; max-width: 62rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: anywhere}
 h2 {margin-top: 2.2rem; font-size: 1.15rem}
+pre {white-space: pre-wrap; background: #f4f5f7; padding: .8rem}
 img {max-width: 100%}
 div {overflow-x: auto}
 table {border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal}
@@ -21,11 +24,13 @@ th, td {padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #e2e5e
 
 
 def spell(value: Any) -> str:
+    if isinstance(value, float) and 1e4 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def tag(name: str, text: str) -> str:
-    return f"<{name}>{html.escape(text)}</{name}>"
+    return f"<{name}>{html.escape(printable(text))}</{name}>"
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -49,7 +54,8 @@ def chart(into: list[str], about: str, height: float = 3.6) -> Iterator[Any]:
         axes.spines[["top", "right"]].set_visible(False)
         yield axes
         figure.savefig(picture, format="svg", dpi=130, metadata={"Date": None})
-    source = base64.b64encode(picture.getvalue()).decode()
+    # XML allows no control character, and a label may hold one.
+    source = base64.b64encode(printable(picture.getvalue().decode()).encode()).decode()
     into.append(f'<img alt="{html.escape(about)}" src="data:image/svg+xml;base64,{source}">')
 
 

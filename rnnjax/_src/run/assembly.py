@@ -19,7 +19,7 @@ from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import BoundModuleSpec, ModuleSpec
 from rnnjax._src.run.config import Config
 from rnnjax._src.spec.errors import ConfigError
-from rnnjax._src.spec.notes import note
+from rnnjax._src.spec.notes import note, recorded_notes
 from rnnjax._src.tasks.task import Task
 
 DEFAULT_STEPS = 1000
@@ -98,7 +98,9 @@ def build_parts(config: Config, schema: Schema, module: Any = None) -> Parts:
 
 
 def prepare_data(config: Config, data: Any) -> Dataset:
-    dataset = config.data.prepare(goal_of(config), data)
+    with recorded_notes() as notes:
+        dataset = config.data.prepare(goal_of(config), data)
+    dataset = dataclasses.replace(dataset, notes=tuple(notes))
     if not isinstance(config.model[0], ModuleSpec):
         return dataset
     steps = dataset.splits["train"].outline(1).x.shape[1]

@@ -196,6 +196,10 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             self._manager.wait_until_finished()
             write_json(self._folder / str(step) / _SEAL, _file_digests(self._folder / str(step)))
 
+    def finish(self) -> None:
+        with self._reported():
+            self._seal()
+
     def check(self) -> None:
         with self._reported():
             self._manager.check_for_errors()

@@ -18,9 +18,9 @@ from rnnjax._src.nn.user_module import describe_module
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.run.sweep_spec import SweepSpec
 from rnnjax._src.spec.base import Count, Seed, Spec, invalid
-from rnnjax._src.spec.documents import KeyPath, explain, line_of, parse_yaml, plain
+from rnnjax._src.spec.decoding import read_text
+from rnnjax._src.spec.documents import MAX_CHARACTERS, KeyPath, explain, line_of, parse_yaml, plain
 from rnnjax._src.spec.errors import ConfigError, suggest
-from rnnjax._src.spec.files import read_text
 from rnnjax._src.spec.notes import note
 from rnnjax._src.tasks import classification, forecast, language_model, regression, seq2seq  # noqa: F401
 from rnnjax._src.tasks.task import TASKS, TaskSpec
@@ -175,7 +175,7 @@ def read_document(
     if isinstance(source, Config) and source.sweep:
         source = {**source.model_dump(), "sweep": source.sweep.model_dump()}
     if isinstance(source, str | os.PathLike):
-        origin, text = os.fspath(source), read_text(_find(source), ConfigError)
+        origin, text = os.fspath(source), read_text(_find(source), ConfigError, MAX_CHARACTERS)
     document = plain(source, origin) if text is None else parse_yaml(text, origin)
     if not isinstance(document, dict):
         raise ConfigError(f"{origin}: a config is a mapping with keys like data, task and model, not {document!r:.60}.")
@@ -183,7 +183,7 @@ def read_document(
         if any(not isinstance(each, dict) or each.get("type") != "module" for each in document.get("model") or ()):
             note("model= takes the place of the config's layers.")
         document["model"] = [describe_module(module)]
-    overridden = {_override(document, each): each for each in overrides}
+    overridden = {apply_override(document, each): each for each in overrides}
     try:
         return Config.model_validate(_completed(document, data)), document
     except ValidationError as error:
@@ -221,13 +221,13 @@ def _completed(document: dict[str, Any], given_data: Any) -> dict[str, Any]:
         task = document.setdefault("task", {})
         if "type" not in data:
             implied = _DATA_OF_TASK.get(str(task.get("type"))) if isinstance(task, dict) else None
-            data["type"] = implied or _data_type(data.get("path"), given_data)
+            data["type"] = implied or data_type(data.get("path"), given_data)
         if isinstance(task, dict):
             task.setdefault("type", SOURCES.classes.get(str(data["type"]), DataSpec).default_task(data))
     return {**document, "model": named(document.get("model", _default_model(document)))}
 
 
-def _data_type(path: Any, given: Any) -> str:
+def data_type(path: Any, given: Any) -> str:
     if isinstance(given, Mapping):
         given = given.get("train", given)
     if given is not None and not isinstance(given, str | os.PathLike):
@@ -242,7 +242,7 @@ def _data_type(path: Any, given: Any) -> str:
     return "ucr" if path.suffix == ".ts" else "table"
 
 
-def _override(document: dict[str, Any], override: str) -> KeyPath:
+def apply_override(document: dict[str, Any], override: str) -> KeyPath:
     """Sets one key in place, and returns where that was."""
     origin = f"override {override!r}"
     key, equals, text = override.partition("=")

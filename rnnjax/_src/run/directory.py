@@ -77,6 +77,7 @@ class RunDirectory:
         if not self.started:
             self._schema.parent.mkdir(exist_ok=True)
             write_json(self._schema, dataset.schema.model_dump())
+            write_json(self._schema.with_name("guesses.json"), dataset.notes)
             meta = {
                 "format_version": FORMAT_VERSION,
                 "versions": versions(),

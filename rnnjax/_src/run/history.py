@@ -9,17 +9,22 @@ from rnnjax._src.run import tensorboard
 from rnnjax._src.spec.files import write_atomically
 
 
+def read_records(folder: Path) -> list[dict[str, Any]]:
+    file, records = folder / "metrics.jsonl", []
+    for line in file.read_bytes().splitlines() if file.exists() else []:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line cut short
+            record = json.loads(line)
+            records.append(record | {"step": int(record["step"]), "train_loss": float(record["train_loss"])})
+    return records
+
+
 class History:
     """Goes on from `start`: what a killed run logged past its last checkpoint will be logged again."""
 
     def __init__(self, folder: Path, start: int) -> None:
         self._lines = folder / "metrics.jsonl"
-        kept = []
-        for line in self._lines.read_bytes().splitlines() if self._lines.exists() else []:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line cut short
-                if json.loads(line)["step"] <= start:
-                    kept.append(line + b"\n")
-        write_atomically(self._lines, b"".join(kept))
+        kept = [json.dumps(each) + "\n" for each in read_records(folder) if each["step"] <= start]
+        write_atomically(self._lines, "".join(kept))
         self._events = tensorboard.start_events(folder / "tensorboard", start + 1)
 
     def add(self, record: dict[str, Any], speeds: dict[str, float]) -> None:

@@ -274,7 +274,9 @@ class Programs:
         batches, _ = self._over_batches("score", params, examples)
         return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
 
-    def predict(self, params: dict[str, Any], examples: Examples) -> np.ndarray:
-        batches, order = self._over_batches("predict", params, examples)
+    def predict(self, params: dict[str, Any], examples: Examples, method: str = "predict") -> Any:
+        """In the order of the examples. `method` may also be "compare"."""
+        batches, order = self._over_batches(method, params, examples)
         index = order.indices(np.arange(order.steps)).ravel()
-        return np.concatenate(batches)[np.argsort(np.where(index == PADDING, len(index), index))[: len(examples)]]
+        rows = np.argsort(np.where(index == PADDING, len(index), index))[: len(examples)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[rows], *batches)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from rnnjax._src.data.source import Dataset
+from rnnjax._src.report.verdict import verdict
 from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job, build_job, prepare_data
 from rnnjax._src.run.ceiling import mesh_ceiling
@@ -24,6 +25,7 @@ from rnnjax._src.run.memory import is_exhaustion
 from rnnjax._src.run.memory_report import spell_bytes
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.planner import Planner
+from rnnjax._src.run.reporting import peak_bytes, write_report
 from rnnjax._src.run.run import Run, held_out_scores
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.run.watch import Profile, Watch
@@ -153,11 +155,17 @@ def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None
             "device": plan.device,
             "plan": plan.model_dump(),
             **scores,
-            "timing": _timing(loop, plan_s),
+            "timing": _timing(loop, plan_s) | peak_bytes(own[0]),
         }
+        summary["verdict"] = verdict(summary, len(job.dataset.schema.targets))
         if written:
+            (written.path / "report.html").unlink(missing_ok=True)
             written.write_summary(summary)
-    return Run(config, job.parts, params, summary, directory)
+    run = Run(config, job.parts, params, summary, directory)
+    if written and not (written.path / "report.html").exists():
+        write_report(run, job.dataset, written.path)
+    say(summary["verdict"])
+    return run
 
 
 def _as_before(dataset: Dataset, earlier: RunDirectory) -> Dataset:

@@ -15,6 +15,7 @@ from rnnjax._src.spec.errors import ConfigError, suggest
 KeyPath = tuple[str | int, ...]
 MAX_VALUES = 100_000  # aliases can make a short file expand without bound
 MAX_DEPTH = 50
+MAX_CHARACTERS = 2**18
 
 
 def _yaml() -> YAML:
@@ -26,6 +27,8 @@ def _yaml() -> YAML:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    if re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH}}}", text):  # the parser takes quadratic time to find that out
+        raise ConfigError(f"{origin}: a config is nested at most {MAX_DEPTH} deep.")
     try:
         return plain(_yaml().load(text), origin)
     except ConfigError:

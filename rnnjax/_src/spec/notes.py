@@ -54,6 +54,18 @@ def held_notes() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
+def recorded_notes() -> Iterator[list[str]]:
+    """Collects them, and shows them at the end."""
+    held: list[str] = []
+    try:
+        with held_notes() as held:
+            yield held
+    finally:
+        for message in held:
+            note(message)
+
+
+@contextlib.contextmanager
 def only_errors() -> Iterator[None]:
     before = logger.level
     logger.setLevel(logging.ERROR)

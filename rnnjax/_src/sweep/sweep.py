@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from rnnjax._src.report.spreadsheet import to_csv
+from rnnjax._src.report.verdict import verdict
 from rnnjax._src.run.config import ConfigSource, read_document
 from rnnjax._src.run.devices import describe, find_devices
 from rnnjax._src.run.directory import RunDirectory
@@ -130,8 +131,10 @@ def _scored_run(space: Space, folder: Any, trial: dict[str, Any]) -> Run:
     run = load(folder, model=space.module)
     if not run.summary["baselines"]:
         with held_notes():
-            splits = space.dataset(space.config(trial["params"])).splits
+            dataset = space.dataset(space.config(trial["params"]))
+        splits = dataset.splits
         run.summary |= run._scores({split: each for split, each in splits.items() if split != "train"})
+        run.summary["verdict"] = verdict(run.summary, len(dataset.schema.targets))
         RunDirectory(folder).write_summary(run.summary)
     return run
 

@@ -14,7 +14,7 @@ from rnnjax._src.data.source import Query, Steps
 from rnnjax._src.data.table.calendar import continue_times, find_frequency
 from rnnjax._src.data.table.covariates import cut_to_the_past, with_calendar, with_columns
 from rnnjax._src.data.table.encoding import GAP_CODE, encode
-from rnnjax._src.data.table.reader import read_table
+from rnnjax._src.data.table.reader import Request, read_table
 from rnnjax._src.data.table.scales import scales_of
 from rnnjax._src.data.table.series import Series
 from rnnjax._src.data.table.streams import as_streams
@@ -36,7 +36,8 @@ def query(spec: "TableSpec", schema: Schema, goal: Goal, source: Any, names: lis
     origin, long_enough = series.table.origin, past >= window
     if not long_enough.any():
         raise DataError(
-            f"{origin}: the model reads {window:,} rows of a series, but there are {past.max():,}. Give more."
+            f"{origin}: the model reads {window:,} rows of a series, but there are {past.max():,}. "
+            f"Add the {window - past.max():,} rows before them."
         )
     if series.ids is not None and not long_enough.all():
         short = series.ids[~long_enough].tolist()
@@ -46,6 +47,10 @@ def query(spec: "TableSpec", schema: Schema, goal: Goal, source: Any, names: lis
         series = _with_rows_ahead(spec, schema, series, past)
     position = series.positions()
     ends = (series.borders[:-1] + past)[long_enough] if schema.horizon else np.flatnonzero(position >= window - 1) + 1
+    if (
+        spanning := np.searchsorted(series.breaks, ends - window, "right") < np.searchsorted(series.breaks, ends)
+    ).any():
+        note(f"{origin}: {spanning.sum():,} of the predictions read across a long gap, which training never did.")
     layout, arrays = layout_of(spec, schema, goal, labelled=False), encode(series, schema, False, scales)
     examples = Examples(layout, arrays, ends - window)
     if spec.carry:
@@ -153,6 +158,6 @@ def _windows_as_series(spec: "TableSpec", schema: Schema, source: Any) -> Series
             f"x must be numbers of shape [N, {spec.window}, {len(schema.inputs)}], with the columns {schema.inputs}, "
             f"but is {x.dtype} {list(x.shape)}."
         )
-    table = read_table(pd.DataFrame(x.reshape(-1, x.shape[2]), columns=schema.inputs), [], spec.missing)
+    table = read_table(pd.DataFrame(x.reshape(-1, x.shape[2]), columns=schema.inputs), Request(missing=spec.missing))
     borders = np.arange(len(x) + 1) * window
     return Series(dataclasses.replace(table, origin="x"), borders, pd.RangeIndex(borders[-1]), None, None)

@@ -1,8 +1,9 @@
-"""`table`: windows over the rows of a CSV or Parquet file or a DataFrame.
+"""`table`: windows over the rows of a file or a DataFrame.
 
 The work is in the modules beside this one, imported on use so that other data types do not wait for pandas.
 """
 
+import io
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import SOURCES, Dataset, FileSpec, Query, Steps
-from rnnjax._src.spec.base import Count, invalid
+from rnnjax._src.spec.base import Count, Natural, invalid
 from rnnjax._src.spec.errors import suggest
 
 
@@ -33,6 +34,20 @@ def _check_calendar(given: Any) -> Any:
     return given if type(given) is bool else _listed(given)
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise invalid(f"unknown encoding {name!r}. Name one of Python's, like cp1250 or shift_jis.") from None
+    return name
+
+
+def _check_header(given: Any) -> Any:
+    if not (given is None or given is False or (type(given) is int and given > 0)):
+        raise invalid(f"expected the header's line, from 1, or false for none, but got {given!r}.")
+    return given
+
+
 Column = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Columns = Annotated[list[Column], BeforeValidator(_listed), AfterValidator(_distinct)]
 
@@ -42,10 +57,17 @@ class TableSpec(FileSpec):
     targets: Annotated[Columns, Field(min_length=1)]
     inputs: Columns | None = None
     categories: Columns = []  # noqa: RUF012
-    time: Column | None = None
+    time: Annotated[list[Column], BeforeValidator(_listed), Field(max_length=6)] | None = None  # [] for none
     time_format: str | None = None
     series: Column | None = None
     missing: Annotated[list[str | int | float], BeforeValidator(_listed)] = []  # noqa: RUF012
+    delimiter: Annotated[str, Field(pattern=r"^[\t -!#-/:-@\\^_|~]$")] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    header: Annotated[Any, PlainValidator(_check_header)] = None
+    sheet: Column | None = None
+    duplicates: Literal["error", "first", "last"] = "error"
+    max_gap: Natural | None = None
     window: Count = 32
     stride: Count = 1
     future_inputs: Columns = []  # noqa: RUF012
@@ -68,9 +90,9 @@ class TableSpec(FileSpec):
         return self
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:
-        from rnnjax._src.data.table import windows
+        from rnnjax._src.data.table import cached
 
-        return windows.prepare(self, goal, given)
+        return cached.prepare(self, goal, given)
 
     def labelled(self, schema: Schema, goal: Goal, source: Any) -> Examples:
         from rnnjax._src.data.table import windows

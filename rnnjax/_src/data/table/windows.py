@@ -1,6 +1,5 @@
 """From a table to the windows of each split."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,15 +9,17 @@ from rnnjax._src.data import splits
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.schema import Goal, Schema
 from rnnjax._src.data.source import Dataset, require_examples
-from rnnjax._src.data.storage import fingerprint
-from rnnjax._src.data.table.calendar import find_time_column
+from rnnjax._src.data.storage import fingerprint, in_threads
+from rnnjax._src.data.table.columns import Table
 from rnnjax._src.data.table.covariates import choose_cycles, with_calendar, with_static
 from rnnjax._src.data.table.encoding import encode, fit_schema, value_columns
+from rnnjax._src.data.table.formats import Dialect
 from rnnjax._src.data.table.layout import WindowLayout
-from rnnjax._src.data.table.reader import read_table
+from rnnjax._src.data.table.reader import Request, read_table
 from rnnjax._src.data.table.scales import scales_of
-from rnnjax._src.data.table.series import Series, order_rows
+from rnnjax._src.data.table.series import Ordering, Series, order_rows, with_breaks
 from rnnjax._src.data.table.streams import as_streams, origins
+from rnnjax._src.data.table.times import find_time_columns
 from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
 
@@ -26,10 +27,43 @@ if TYPE_CHECKING:
     from rnnjax._src.data.table.spec import TableSpec
 
 
+def request_of(spec: "TableSpec", schema: Schema | None = None) -> Request:
+    named = [spec.targets, spec.inputs, spec.categories, spec.time, spec.future_inputs, spec.static, [spec.series]]
+    known = [*schema.inputs, *schema.categories, *schema.time_columns] if schema else []
+    return Request(
+        wanted=[*known, *(name for each in named for name in each or () if name is not None)],
+        as_text=[*(schema.categories if schema else spec.categories), *filter(None, [spec.series])],
+        missing=spec.missing,
+        dialect=Dialect(spec.delimiter, spec.decimal, spec.encoding, spec.header, spec.sheet),
+        columns=schema.columns if schema else (),
+        decimal=schema.decimal if schema else None,
+    )
+
+
+def time_columns(spec: "TableSpec", table: Table) -> list[str]:
+    if spec.time is not None:
+        return spec.time
+    if found := find_time_columns(table, [*spec.targets, *spec.categories, *(spec.inputs or ()), spec.series]):
+        note(
+            f"{table.origin}: column {' + '.join(map(repr, found))} is taken as the time. Set data.time to choose another."
+        )
+    return found
+
+
+def _in_order(spec: "TableSpec", table: Table, time: list[str], date_order: str | None, horizon: int) -> Series:
+    series = order_rows(table, Ordering(time, spec.series, spec.time_format, date_order, spec.duplicates))
+    longest_gap = max(spec.window // 2, 3) if spec.max_gap is None else spec.max_gap
+    return with_breaks(series, longest_gap, spec.window + horizon) if time else series
+
+
 def read_series(spec: "TableSpec", schema: Schema, source: Any) -> Series:
     """New data, read as the training data was."""
-    table = read_table(source, [*schema.categories, *filter(None, [spec.series])], spec.missing)
-    series = order_rows(table, schema.time, spec.series, schema.time_format)
+    table, time = read_table(source, request_of(spec, schema)), schema.time_columns
+    if not set(time) <= set(table.frame):  # the same times, joined, split or named otherwise
+        time = find_time_columns(table, [*schema.inputs, *schema.targets, *schema.categories, spec.series]) or time
+        if set(time) <= set(table.frame):
+            note(f"{table.origin}: column {' + '.join(map(repr, time))} is taken as the time.")
+    series = _in_order(spec, table, time, schema.date_order, schema.horizon or 0)
     return with_calendar(with_static(series, spec.static), schema.calendar)
 
 
@@ -64,13 +98,10 @@ def _require_suitable(spec: "TableSpec", goal: Goal) -> None:
 def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
     _require_suitable(spec, goal)
     sources = spec.sources(given)
-    table = read_table(sources["train"], [*spec.categories, *filter(None, [spec.series])], spec.missing)
-    time = spec.time
-    if time is None and (
-        time := find_time_column(table, [*spec.targets, *spec.categories, *(spec.inputs or ()), spec.series])
-    ):
-        note(f"{table.origin}: column {time!r} is taken as the time. Set data.time to choose another.")
-    main, shares = order_rows(table, time, spec.series, spec.time_format), spec.shares(sources)
+    table = read_table(sources["train"], request_of(spec))
+    time = time_columns(spec, table)
+    main, shares = _in_order(spec, table, time, None, goal.horizon or 0), spec.shares(sources)
+    del table  # sorting may have copied it
     assigned = _assign(spec, main, goal, shares)
     if not (assigned == 0).any():
         raise DataError(f"data.split: none of the {len(assigned):,} rows is left for training. Raise its share.")
@@ -86,14 +117,28 @@ def prepare(spec: "TableSpec", goal: Goal, given: Any) -> Dataset:
         f"One example spans {stop} rows, the last {stop - first} of them in its split, and the longest series has "
         f"{main.lengths.max():,}. Lower data.window or task.horizon, or change the shares.",
     )
-    return Dataset(schema, examples, fingerprint(each for part in parts.values() for each in _content(part, schema)))
+    times = {split: main.times[assigned == splits.SPLITS.index(split)] for split in shares}
+    times |= {split: part.times for split, part in parts.items() if split != "train"}
+    spans = {split: list(pd.Index([each.min(), each.max()]).astype(str)) for split, each in times.items() if time}
+    content = fingerprint(np.array(_digests(part, schema)) for part in parts.values())
+    return Dataset(schema, examples, content, spans=spans)
 
 
-def _content(series: Series, schema: Schema) -> Iterator[np.ndarray]:
-    yield series.borders
-    yield series.times.asi8 if isinstance(series.times, pd.DatetimeIndex) else series.times.to_numpy()
-    for name in [*value_columns(schema, labelled=True), *schema.categories]:
-        yield pd.util.hash_pandas_object(series.table.frame[name], index=False).to_numpy()
+def _digests(series: Series, schema: Schema) -> list[str]:
+    """Of the values, however the file spells them."""
+    table, times = series.table, series.times
+
+    def digest(name: str) -> str:
+        if name in schema.categories or (schema.classes and name in schema.targets):
+            codes, texts, present = table.categories(name)
+            return fingerprint([texts, np.where(present, codes, -1).astype(np.int32)])
+        values = table.numbers(name, "data.inputs")
+        values[np.isnan(values)] = np.nan  # there are many
+        return fingerprint([values])
+
+    clock = times.asi8 if isinstance(times, pd.DatetimeIndex) else times.to_numpy()
+    names = [name for name in (*value_columns(schema, labelled=True), *schema.categories) if name in schema.columns]
+    return [fingerprint([series.borders, clock]), *in_threads(digest, names, len(clock))]
 
 
 def _assign(spec: "TableSpec", series: Series, goal: Goal, shares: splits.Shares) -> np.ndarray:
@@ -141,8 +186,9 @@ def _divided(
     spec: "TableSpec", schema: Schema, goal: Goal, series: Series, rows: dict[str, np.ndarray]
 ) -> dict[str, Examples]:
     """An example belongs where its targets lie. Its inputs may reach back over the border: they are past by then."""
-    scales = scales_of(series, schema, series.positions() < spec.window)
+    scales = scales_of(series, schema, series.positions() < spec.window) if schema.series_columns else None
     arrays, (first, stop) = encode(series, schema, True, scales), _scored_rows(spec, schema, goal)
+    series = series.unbroken()
     layout, starts = layout_of(spec, schema, goal, labelled=True), _all_starts(spec, series, arrays, first, stop)
     if not spec.carry:
         chosen = {split: inside[starts + first] & inside[starts + stop - 1] for split, inside in rows.items()}
@@ -162,8 +208,11 @@ def _all_starts(spec: "TableSpec", series: Series, arrays: dict[str, np.ndarray]
             "Give more rows, or train with a lower data.window or task.horizon."
         )
     if short := int((lengths < stop).sum()):
-        note(f"{origin}: {short:,} of {len(lengths):,} series are under {stop} rows, one example, and are not used.")
-    position = series.positions()
-    starts = np.flatnonzero((position + stop <= np.repeat(lengths, lengths)) & (position % spec.stride == 0))
+        note(
+            f"{origin}: {short:,} of {len(lengths):,} series or stretches are under {stop} rows, one example, and are not used."
+        )
+    starts = np.concatenate([np.arange(span.start, span.stop - stop + 1, spec.stride) for span in series.spans()])
+    if arrays["observed"].all():
+        return starts
     seen = np.r_[0, np.cumsum(arrays["observed"].any(1))]
     return starts[seen[starts + stop] > seen[starts + first]]

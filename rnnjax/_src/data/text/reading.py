@@ -1,17 +1,13 @@
 """Text files of any size, read a block at a time."""
 
-import codecs
-import contextlib
 import glob
-import gzip
-import io
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rnnjax._src.data.source import existing
+from rnnjax._src.spec.decoding import Mender, as_text, opened, rest_of_line
 from rnnjax._src.spec.errors import DataError
 
 BLOCK = 2**21  # characters
@@ -46,46 +42,26 @@ def files_of(source: Any) -> list[Path]:
     return files
 
 
-@contextlib.contextmanager
-def _opened(path: Path, lone_returns_end_lines: bool) -> Iterator[TextIO]:
-    """UTF-8, or UTF-16 with a byte order mark; gzipped or not. Other bytes come through as lone surrogates."""
-    try:
-        with path.open("rb") as raw:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(3)[:3] == b"\x1f\x8b\x08" else raw
-            head = file.read(2**16)
-            file.seek(0)
-            wide = head.startswith((codecs.BOM_LE, codecs.BOM_BE))
-            newline = None if lone_returns_end_lines or b"\n" not in head else "\n"
-            yield io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "surrogateescape", newline)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise DataError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _require_utf8(text: str, path: Path, line: int) -> None:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise DataError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
-
-
 def lines_of(path: Path) -> Iterator[str]:
     """Only a line feed ends a line, unless there is none: a stray carriage return must not misalign two files."""
-    with _opened(path, lone_returns_end_lines=False) as file:
-        number = 1
-        while block := file.readlines(BLOCK):
-            _require_utf8("".join(block), path, number)
-            number += len(block)
-            yield from (line.rstrip("\r\n") for line in block)
+    with opened(path, DataError) as raw:
+        file, mend, number = (
+            as_text(raw, newline="\n" if b"\n" in raw.peek(2**16) else None),
+            Mender(path, DataError),
+            1,
+        )
+        while block := file.read(BLOCK):
+            lines = mend(block + rest_of_line(file, path), number).removesuffix("\n").split("\n")
+            number += len(lines)
+            yield from (line.rstrip("\r") for line in lines)
 
 
 def pieces_of(path: Path, separator: str | None, any_bytes: bool) -> Iterator[tuple[str, bool]]:
     """Pieces that end between words, each with whether it ends a document. The end of the file does."""
-    with _opened(path, lone_returns_end_lines=True) as file:
-        rest, line = "", 1
+    with opened(path, DataError) as raw:
+        file, mend, rest, line = as_text(raw), Mender(path, DataError), "", 1
         while block := file.read(BLOCK):
-            if not any_bytes:
-                _require_utf8(block, path, line)
+            block = block if any_bytes else mend(block, line)
             line += block.count("\n")
             *whole, rest = (rest + block).split(separator) if separator else [rest + block]
             yield from ((text, True) for text in whole)

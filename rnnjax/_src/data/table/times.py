@@ -1,0 +1,208 @@
+"""Finding a table's time, in one column or several, and reading it."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from rnnjax._src.data.table import dates
+from rnnjax._src.data.table.calendar import find_frequency, steps_between
+from rnnjax._src.data.table.columns import Table
+from rnnjax._src.data.table.grid import folded
+from rnnjax._src.spec.errors import DataError
+from rnnjax._src.spec.notes import note
+
+_FIELDS = {
+    "year": ("year", "yr", "yyyy"),
+    "month": ("month", "mon", "mo", "mm"),
+    "day": ("day", "dy", "dd"),
+    "hour": ("hour", "hr", "hh"),
+    "minute": ("minute", "min", "mn"),
+    "second": ("second", "sec", "ss"),
+}
+_TIME_WORDS = re.compile(r"(?:^|[\W_])(?:date|time|datetime|timestamp|unix|epoch|ts|ds|dt|datum|period)(?:$|[\W_])")
+_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_EPOCH_UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_EPOCH_SECONDS = (1e8, 4.2e9)  # 1973 to 2103
+
+
+def _sample(column: pd.Series) -> list[str]:
+    return [text for each in column[:1000].dropna()[:100] if (text := str(each).strip())]
+
+
+def _holds(column: pd.Series, test: object) -> bool:
+    sample = _sample(column) if column.dtype.kind == "O" else []
+    return bool(sample) and sum(bool(test(each)) for each in sample) > 0.8 * len(sample)  # type: ignore[operator]
+
+
+def _as_dates(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
+    """Numbers that stand for dates, and how."""
+    low, high = numbers.min(), numbers.max()
+    if not (np.isfinite([low, high]).all() and low > 0):
+        return None
+    pattern = _DIGITS.get(len(str(int(low))))
+    if pattern and "1900" <= str(int(low))[:4] <= str(int(high))[:4] < "2200" and (numbers.dropna() % 1 == 0).all():
+        parsed = pd.to_datetime(numbers.astype("Int64").astype("str"), format=pattern, errors="coerce")
+        if parsed.count() == numbers.count() and len(str(int(high))) == len(str(int(low))):
+            return parsed, f"dates written {pattern}"
+    for unit, factor in _EPOCH_UNITS.items():
+        if _EPOCH_SECONDS[0] <= low / factor <= high / factor <= _EPOCH_SECONDS[1]:
+            return pd.to_datetime(numbers, unit=unit).dt.round("us"), f"Unix time in {unit}"
+    if 10_000 < low <= high < 80_000 and "date" in folded(name):
+        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s"), "a spreadsheet's day numbers"
+    return None
+
+
+def _fields_in(names: Collection[str]) -> dict[str, str]:
+    return {field: name for field, words in _FIELDS.items() for name in names if folded(name) in words}
+
+
+def find_time_columns(table: Table, taken: Collection[str | None]) -> list[str]:
+    """Among the columns with no other part to play: the first dates, with their clock if that stands apart."""
+    free = {name: column for name, column in table.frame.items() if name not in taken}
+    fields = _fields_in(free)
+    for at, (name, column) in enumerate(free.items()):
+        dated = column.dtype.kind == "M" or _holds(column, dates.looks_like_date)
+        if not dated and column.dtype.kind in "fiu" and (_TIME_WORDS.search(folded(name)) or at == 0):
+            first = column[:1000].dropna()
+            ordered = first.is_unique and (first.is_monotonic_increasing or first.is_monotonic_decreasing)
+            dated = bool((_TIME_WORDS.search(folded(name)) or ordered) and len(first) and _as_dates(first, name))
+        if dated:
+            clocks = [other for other, each in free.items() if _holds(each, dates.CLOCK.fullmatch)]
+            sample = _sample(column)
+            whole_days = not any(
+                re.search(r"[1-9]", each.partition(":")[0][-2:] + each.partition(":")[2][:5])
+                for each in sample
+                if ":" in each
+            )
+            hours = [fields["hour"]] if "hour" in fields and len(set(sample)) < len(sample) else []
+            hours += [fields["minute"]] if hours and "minute" in fields else []
+            return [name, *(clocks[:1] or hours)] if whole_days else [name]
+    if "year" in fields:
+        return [fields[field] for field in itertools.takewhile(fields.__contains__, _FIELDS)]
+    counting = [
+        name
+        for name, each in free.items()
+        if folded(name) in ("time", "t", "step", "cycle") and each.dtype.kind in "fiu"
+    ]
+    return [name for name in counting[:1] if free[name].is_unique]
+
+
+def _irregularity(times: pd.Series) -> float:
+    distinct = pd.DatetimeIndex(times.unique()).sort_values()
+    steps = steps_between(distinct, find_frequency(distinct))
+    return float(np.mean(np.abs(steps - 1) > 0.01)) if len(steps) else 0.0
+
+
+def _read_text(text: pd.Series, given: str | None, known: str | None, place: str) -> tuple[pd.Series, str | None]:
+    """`known` is the order of day and month in training, which settles a file that is too short to show its own."""
+    if given is not None:
+        try:
+            if (parsed := pd.to_datetime(text, format=given, errors="coerce", utc="%z" in given)).notna().all():
+                return parsed, None
+        except (ValueError, re.error) as error:
+            raise DataError(f"data.time_format: {error}.") from None
+    if re.match(r"\d{4}-\d\d-\d\d", str(text.iloc[0])):
+        with contextlib.suppress(ValueError):  # as with mixed offsets
+            return pd.to_datetime(text, format="ISO8601"), None
+    found = dict(dates.readings(text))
+    most = max((each.count() for each in found.values()), default=0)
+    if given is not None and (order := "-".join(re.findall("%[dmyY]", given))) in found:
+        return found[order], order
+    if given is not None and parsed.count() >= most:
+        return parsed, None
+    found = {order: each for order, each in found.items() if each.count() == most}
+    if not found:
+        return pd.Series(pd.NaT, text.index), None
+    first = next(iter(found))
+    if all(each.equals(found[first]) for each in found.values()):
+        return found[first], first
+    for order in (each for each in found if known and each.lower() == known.lower()):
+        return found[order], order
+    scores = sorted((_irregularity(each.dropna()), order) for order, each in found.items())
+    spelt = {order: repr(order.replace("-", (re.findall(r"[-/.]", str(text.iloc[0])) or ["-"])[0])) for order in found}
+    if scores[0][0] >= scores[1][0] / 2:
+        raise DataError(
+            f"{place}: dates like {text.iloc[0]!r} can be read day first or month first. "
+            f"Set data.time_format to {' or '.join(spelt.values())}."
+        )
+    note(f"{place}: dates are read as {spelt[scores[0][1]]}, which spaces them evenly. If not, set data.time_format.")
+    return found[scores[0][1]], scores[0][1]
+
+
+def _read_column(table: Table, name: str, given: str | None, known: str | None) -> tuple[pd.Series, str | None]:
+    column, place = table.column(name, "data.time"), f"{table.origin}: column {name!r}"
+    if column.dtype.kind == "M":
+        return column, None
+    if (
+        given is None and table.numeric_share(name) > 0.5
+        if column.dtype.kind != "O" or not _holds(column, dates.looks_like_date)
+        else False
+    ):
+        numbers = column if column.dtype.kind in "iu" else pd.Series(table.numbers(name, "data.time"), column.index)
+        if found := _as_dates(numbers, name):
+            note(f"{place} is read as {found[1]}.")
+            return found[0], None
+        return numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers, None
+    text = column.astype("str").str.strip()
+    if given is None and _holds(column, dates.CLOCK.fullmatch):
+        text = "1970-01-01 " + text
+    return _read_text(text, given, known, place)
+
+
+def _from_fields(table: Table, names: Sequence[str]) -> pd.Series:
+    """By their names, or else in order from the year down."""
+    named = _fields_in(names)
+    fields = {"month": 1, "day": 1}
+    for field, name in (named if len(named) == len(names) else dict(zip(_FIELDS, names, strict=False))).items():
+        column = table.column(name, "data.time")
+        if field == "month" and table.numeric_share(name) < 0.5:
+            fields[field] = pd.to_datetime(
+                column.astype("str").str.strip().str[:3], format="%b", errors="coerce"
+            ).dt.month
+        else:
+            fields[field] = pd.Series(table.numbers(name, "data.time"), column.index)
+    if "year" not in fields:
+        raise DataError(f"data.time: {list(names)} has no year. List a date and a clock, or year, month, day, hour.")
+    return pd.to_datetime(pd.DataFrame(fields), errors="coerce")
+
+
+def read_times(
+    table: Table, names: Sequence[str], given: str | None, known: str | None = None
+) -> tuple[pd.Index, str | None]:
+    """Dates or plain numbers, and the order of the dates' fields where that had to be found."""
+    first, *rest = (table.column(name, "data.time") for name in names)
+    if rest and _holds(rest[0], dates.CLOCK.fullmatch):
+        day = (
+            first.dt.strftime("%Y-%m-%d")
+            if first.dtype.kind == "M"
+            else first.astype("str").str.replace(r"(\.0|[ T]00:00\S*)$", "", regex=True)
+        )
+        times, order = _read_text(
+            day + " " + rest[0].astype("str").str.strip(), given, known, f"{table.origin}: column {names[0]!r}"
+        )
+    else:
+        times, order = _read_column(table, names[0], given, known)
+        if rest and times.dtype.kind != "M":
+            times = _from_fields(table, names)
+        else:
+            for name, unit in zip(names[1:], ("h", "min", "s"), strict=False):
+                times = times + pd.to_timedelta(table.numbers(name, "data.time"), unit=unit)
+    for at in np.flatnonzero(times.isna())[:1]:
+        text = " ".join(str(each.iloc[at]) for each in (first, *rest) if not pd.isna(each.iloc[at])).strip()
+        raise DataError(
+            f"{table.place(at)}: column {names[0]!r}: cannot read {repr(text) if text else 'an empty cell'} as a time. "
+            "Correct it, or set data.time_format, like '%d/%m/%Y %H:%M'."
+        )
+    index = pd.Index(times)
+    return index.as_unit("us") if isinstance(index, pd.DatetimeIndex) and not index.nanosecond[
+        :1000
+    ].any() else index, order
+
+
+def time_name(names: Sequence[str]) -> str | None:
+    """What heads the time in a prediction."""
+    return None if not names else "time" if len(names) > 1 and "year" in _fields_in(names) else names[0]
