@@ -3,7 +3,7 @@
 python scripts/bench.py                          # updates, start-up and the parallel cell
 python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
 python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
-python scripts/bench.py corpus images            # 1 GB of pairs and 20,000 images, both generated
+python scripts/bench.py corpus images table      # 1 GB of pairs, 20,000 images and 1 GB of CSV, all generated
 python scripts/bench.py limits memory embedding shards growth    # docs/memory.md; needs 16 GB
 python scripts/bench.py fused many halving       # docs/sweeps.md
 python scripts/bench.py causes                   # docs/troubleshooting.md
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import causes, large_data, process, scale, sweeps
-from benchmark.report import draw_chart, figure, markdown
+from benchmark.report import Rows, draw_chart, figure, markdown, shown
 from benchmark.worker import CPU, SCRIPTS, TUNED_ALLOCATOR, Worker
 from benchmark.workloads import GATES, WORKLOADS, Workload
 
@@ -178,6 +178,30 @@ def images(options: argparse.Namespace) -> dict[str, Any]:
     return _cold_and_warm("20,000 images", lambda folder: large_data.image_folder(folder, 20_000), warm)
 
 
+def table(options: argparse.Namespace) -> Rows:
+    """Reading and preparing are timed inside their processes, after the imports."""
+    timed = "import time; {}; began = time.perf_counter(); {}; print(time.perf_counter() - began)"
+    ours = "import rnnjax._src.data.table.windows; from rnnjax._src.run import assembly, config"
+    with tempfile.TemporaryDirectory() as folder:
+        config = large_data.written(large_data.large_table(Path(folder), 10**9), Path(folder))
+        prepare = timed.format(ours, f"assembly.prepare_data(config.Config.load({config!r}), None)")
+        ways = {
+            "pyarrow's read_csv": timed.format("from pyarrow import csv", f"csv.read_csv('{folder}/table.csv')"),
+            "rnnjax, empty cache": prepare,
+            "rnnjax, cached": prepare,
+        }
+        runs: dict[str, list[process.Finished]] = {name: [] for name in ways}
+        for _ in range(min(options.rounds, 3)):
+            with tempfile.TemporaryDirectory() as cache:
+                for name, code in ways.items():
+                    runs[name].append(process.finished(["-c", code], RNNJAX_CACHE_DIR=cache))
+    seconds = {name: statistics.median(float(run.output) for run in each) for name, each in runs.items()}
+    peaks = {name: max(run.resident_bytes for run in each) for name, each in runs.items()}
+    return shown(
+        [{"1 GB of CSV": name, "s": figure(seconds[name]), "peak GB": f"{peaks[name] / 1e9:.2f}"} for name in ways]
+    )
+
+
 def main() -> None:
     parts = {
         "updates": updates,
@@ -186,6 +210,7 @@ def main() -> None:
         "accuracy": accuracy,
         "corpus": corpus,
         "images": images,
+        "table": table,
         "limits": scale.limits,
         "memory": scale.memory,
         "embedding": scale.embedding,

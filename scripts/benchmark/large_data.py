@@ -1,4 +1,4 @@
-"""Generated data too large for a test: a corpus of pairs, and a folder of images."""
+"""Generated data too large for a test: a corpus of pairs, a folder of images and a table."""
 
 import json
 from pathlib import Path
@@ -46,6 +46,21 @@ def image_folder(folder: Path, count: int) -> dict[str, Any]:
         "optimizer": {"lr": 1e-2, "clip_norm": 1.0},
         "train": {"batch_size": 64, "epochs": 2},
     }
+
+
+def large_table(folder: Path, size: int) -> dict[str, Any]:
+    """A CSV of `size` bytes with a time and ten noisy waves, and a config."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    rng, path, first, rows = np.random.default_rng(0), folder / "table.csv", 0, 250_000
+    with path.open("wb") as file:
+        while file.tell() < size:
+            minutes = np.arange(first, first := first + rows)
+            waves = {f"v{at}": (100 * np.sin(minutes / (9 + at)) + rng.normal(size=rows)).round(4) for at in range(10)}
+            table = pa.table({"time": np.datetime64("2000-01-01T00:00:00") + 60 * minutes, **waves})
+            csv.write_csv(table, file, csv.WriteOptions(include_header=first == rows))
+    return {"data": {"path": str(path), "targets": ["v0"], "split": [0.998, 0.001, 0.001]}, "train": {"steps": 100}}
 
 
 def written(config: dict[str, Any], folder: Path, arrays: Any = None) -> str:

@@ -56,7 +56,7 @@ def chart(into: list[str], about: str, height: float = 3.6) -> Iterator[Any]:
         figure.savefig(picture, format="svg", dpi=130, metadata={"Date": None})
     # XML allows no control character, and a label may hold one.
     source = base64.b64encode(printable(picture.getvalue().decode()).encode()).decode()
-    into.append(f'<img alt="{html.escape(about)}" src="data:image/svg+xml;base64,{source}">')
+    into.append(f'<img alt="{html.escape(printable(about))}" src="data:image/svg+xml;base64,{source}">')
 
 
 def page(title: str, parts: Iterable[str]) -> str:

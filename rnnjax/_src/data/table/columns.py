@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -102,7 +103,9 @@ class Table:
 
     def _coded(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         codes, found = pd.factorize(column)
-        distinct = np.array([*(str(each).strip() for each in found), ""], object)  # a gap has the code -1
+        distinct = np.array(
+            [*(unicodedata.normalize("NFC", str(each).strip()) for each in found), ""], object
+        )  # a gap has the code -1
         return codes, distinct.astype(str), ~np.isin(distinct, [*GAPS, *map(str, self.missing)])[codes]
 
     def categories(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

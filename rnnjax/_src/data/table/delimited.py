@@ -183,7 +183,7 @@ class Delimited:
     ) -> "Delimited":
         with contextlib.closing(_blocks(path, encoding)) as blocks:  # type: ignore[type-var]
             head = next(blocks, "")
-        delimiter = delimiter or find_delimiter(head[: BLOCK // 8])
+        delimiter = delimiter or find_delimiter(head[: 2**20])
         sample = _sample(head, delimiter)
         outline = outline_of(sample, wanted, header, str(path))
         if outline.first >= len(sample):

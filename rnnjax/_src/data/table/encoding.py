@@ -74,6 +74,10 @@ def _sort_columns(
                  "To use it, list it in data.categories.")  # fmt: skip
         elif levels:
             categories[name] = levels
+            if len({each.casefold() for each in levels}) < len(levels):
+                note(
+                    f"{table.origin}: column {name!r} has categories that differ only in letter case. They stay apart."
+                )
             if not listed:
                 note(f"{table.origin}: column {name!r} is read as {len(levels)} categories, such as {levels[0]!r}.")
     if not numeric and not categories:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ _TOTALS = re.compile(r"(?:grand |sub)?totals?|sum(?:me)?|average|avg|mean|count|
 
 
 def tidy(name: str) -> str:
-    return " ".join(name.replace("\ufeff", "").split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
 
 
 def folded(name: str) -> str:
@@ -113,8 +114,8 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     undated = (kinds != DATE)[:, columns == DATE].all(1) & (columns == DATE).any()
     naming = np.array([bool({*map(folded, row)} & {*map(folded, wanted)}) for row in rows]) & (kinds == TEXT).any(1)
     counting = [[cell for cell in row if cell] == [*map(str, range(max(cells[at], 2)))] for at, row in enumerate(rows)]
-    headlike = wide & ((words > 0) | undated | (naming & ~typed.any()))
-    headlike[filled[:1]] |= np.array(counting)[filled[:1]] | (not typed.any())
+    headlike = wide & ((words > 0) | undated | (naming & (fitting == 0)))
+    headlike[filled[:1]] |= np.array(counting)[filled[:1]] | (wide & (fitting == 0))[filled[:1]] | (not typed.any())
     full = np.array([len(row) >= width for row in rows])
     data = (
         (fitting > 0) & ~headlike & ~undated & (words == 0) & (full | wide) if typed.any() else ~headlike & (cells > 0)
