@@ -27,7 +27,7 @@ def same_result(way: str) -> dict[str, Any]:
 
     logging.getLogger("rnnjax").setLevel(logging.WARNING)
     x = np.random.default_rng(0).integers(0, 500, (1000, 70))
-    config = Workload(256, 70, 1, (32,)).config("lstm", 30) | {"optimizer": {"type": "sgd", "lr": 0.3}}
+    config: Any = Workload(256, 70, 1, (32,)).config("lstm", 30) | {"optimizer": {"type": "sgd", "lr": 0.3}}
     config["data"]["split"] = [0.8, 0.2]
     config["model"].insert(0, {"type": "embedding", "size": 16, "sparse": True})
     ours, plain = (

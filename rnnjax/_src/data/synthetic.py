@@ -38,7 +38,7 @@ class SyntheticSpec(DataSpec):
         shared = self.model_dump(include={"split", "seed", "shuffle", "scale"})
         if self.kind == "adding":
             return ArraysSpec(type="arrays", **shared)
-        return TableSpec(type="table", time="time", targets=["value"], window=self.window, **shared)
+        return TableSpec(type="table", time=["time"], targets=["value"], window=self.window, **shared)
 
     def _generated(self) -> Any:
         random = np.random.RandomState(self.seed)  # this stream never changes

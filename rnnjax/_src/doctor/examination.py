@@ -117,7 +117,8 @@ class Examination:
         return timings.running / after.running
 
     def _tried(self, timings: Timings) -> tuple[list[dict[str, Any]], list[str]]:
-        tried, untried = [], []
+        tried: list[dict[str, Any]] = []
+        untried = []
         for remedy in remedies(self._config, self._subject, timings):
             if tried and time.monotonic() + 4 * timings.update > self._deadline:
                 untried.append(remedy.about)
@@ -182,7 +183,8 @@ class Examination:
             "device": timings.resident,
         }
         say("timing each layer...")
-        deadline, layers = time.monotonic() + LAYERS_SECONDS, {}
+        deadline = time.monotonic() + LAYERS_SECONDS
+        layers: dict[str, float] = {}
         for name, seconds in parts_of_update(self._subject):
             (layers if name.startswith("model.") else parts)[name.removeprefix("model.")] = seconds
             if time.monotonic() > deadline:

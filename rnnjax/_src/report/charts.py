@@ -9,7 +9,7 @@ from rnnjax._src.report.page import ACCENT, MUTED, chart, table, tag
 from rnnjax._src.report.verdict import BASELINES
 
 SHOWN_STEPS, SHOWN_TARGETS, SHOWN_CLASSES = 300, 3, 30
-_BASELINE_COLOURS = ("#e8893a", "#3a9e6e", "#8a8f98")
+_COLOURS = {"model": ACCENT, "last_value": "#e8893a", "seasonal": "#3a9e6e", "mean": "#8a8f98"}
 
 
 def _legend(axes: Any) -> None:
@@ -35,13 +35,15 @@ def against_truth(
     """Arrays are [steps, targets], with NaN where nothing is scored. Each forecast is a line of its own."""
     parts = [tag("h2", "Predictions against the truth"), tag("p", about)]
     steps = np.arange(1, min(len(truth), SHOWN_STEPS) + 1)
-    cuts = np.arange(horizon, len(steps), horizon) if horizon > 1 else []
+    cuts = np.arange(horizon, len(steps) * (horizon > 1), horizon)
     for at, name in enumerate(names[:SHOWN_TARGETS]):
         with chart(parts, f"predictions of {name}", 3) as axes:
             axes.plot(steps, truth[: len(steps), at], color="#1c1f24", lw=1.3, label="truth")
-            for (label, values), colour in zip(lines.items(), (ACCENT, *_BASELINE_COLOURS), strict=False):
+            for label, values in lines.items():
                 x, y = (np.insert(each.astype(float), cuts, np.nan) for each in (steps, values[: len(steps), at]))
-                axes.plot(x, y, color=colour, lw=1.3 if colour == ACCENT else 0.8, label=BASELINES.get(label, label))
+                axes.plot(
+                    x, y, color=_COLOURS[label], lw=1.3 if label == "model" else 0.8, label=BASELINES.get(label, label)
+                )
             axes.set(xlabel="step", ylabel=name[:40])
             _legend(axes)
     return parts
@@ -50,10 +52,14 @@ def against_truth(
 def error_by_step(errors: Mapping[str, np.ndarray], unit: str) -> list[str]:
     parts = [tag("h2", "Error by steps ahead")]
     with chart(parts, "error by steps ahead", 3) as axes:
-        for (label, values), colour in zip(errors.items(), (ACCENT, *_BASELINE_COLOURS), strict=False):
+        for label, values in errors.items():
             dots = "." if len(values) < 50 else ""
             axes.plot(
-                np.arange(1, len(values) + 1), values, color=colour, marker=dots, label=BASELINES.get(label, label)
+                np.arange(1, len(values) + 1),
+                values,
+                color=_COLOURS[label],
+                marker=dots,
+                label=BASELINES.get(label, label),
             )
         axes.set(xlabel="steps ahead", ylabel=unit, ylim=(0, None))
         axes.xaxis.get_major_locator().set_params(integer=True)

@@ -62,7 +62,7 @@ def _only_member(path: Path, raw: IO[bytes], fault: type[Exception]) -> IO[bytes
 def opened(path: Path, fault: type[Exception]) -> Iterator[io.BufferedReader]:
     """Its bytes, unpacked if it is gzip, bzip2, xz or a zip of one file."""
     try:
-        with path.open("rb", buffering=2**16) as raw:
+        with io.BufferedReader(io.FileIO(path), 2**16) as raw:
             head = raw.peek(8)
             stream = next((unpack(raw) for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
             stream = _only_member(path, raw, fault) if head.startswith(b"PK\x03\x04") else stream

@@ -99,8 +99,7 @@ def _evaluate(
         if not all(map(math.isfinite, metrics.values())):
             lane.diverged("the validation loss is", step)
             continue
-        if regular or step == job.steps:
-            lane.records.append({"step": step, "train_loss": lane.progress.train_loss, "val": metrics})
+        lane.records.append({"step": step, "train_loss": lane.progress.train_loss, "val": metrics})
         if lane.progress.validated(metrics, regular):
             lane.best = jax.tree.map(np.array, view.params)
         if step == stop or not lane.going(job):

@@ -23,7 +23,7 @@ class _Journal(JournalFileBackend):
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
-        self._path, self._lock = path, filelock.FileLock(path.with_name(".journal.lock"))
+        self._path, self._flock = path, filelock.FileLock(path.with_name(".journal.lock"))
         self._file: BinaryIO | None = None
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
@@ -38,7 +38,7 @@ class _Journal(JournalFileBackend):
         if self._file:
             yield self._file
             return
-        with self._lock, self._path.open("r+b") as file:
+        with self._flock, self._path.open("r+b") as file:
             if file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
                 file.seek(file.truncate(self._path.read_bytes().rfind(b"\n") + 1))  # a line cut short by a crash
             self._file = file

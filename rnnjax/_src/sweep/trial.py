@@ -49,8 +49,6 @@ class Trial:
             return {"value": None, "reason": self.failure}
         values, first = self.decoded or self.values(metric), self.lanes[0]
         curve = [[each["step"], each["val"][metric]] for each in first.records]
-        if first.progress.closing and (not curve or curve[-1][0] < first.progress.step):
-            curve.append([first.progress.step, first.progress.closing[metric]])
         shown = np.unique(np.linspace(0, len(curve) - 1, CURVE_POINTS).round().astype(int))
         return {
             "value": statistics.fmean(values),
@@ -69,7 +67,9 @@ class Trial:
         directory.path.mkdir(parents=True)
         directory.record(self.config, plan, job.dataset)
         history, step_s = History(directory.path, 0), lane.train_s / lane.progress.step
-        for record in lane.records:
+        for record in (
+            each for each in lane.records if each["step"] % job.eval_every == 0 or each["step"] == job.steps
+        ):
             rate = float(self.config.optimizer.learning_rate(lane.hyper.optimizer, record["step"] - 1, np))
             history.add({**record, "lr": rate}, {"examples_per_s": job.batch / step_s})
         with CheckpointWriter(directory.checkpoints, 0) as writer:

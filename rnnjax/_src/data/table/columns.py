@@ -76,7 +76,8 @@ class Table:
             cells = self._numerals(column)
             point = cells.shown_point() or self.decimal
             for at in np.flatnonzero(~cells.valid[point] & ~cells.gaps)[:1]:
-                remedy = f"If it marks a gap, set data.missing: [{column.iloc[at]!r}]. For a category, list the column in data.categories."
+                remedy = f"If it marks a gap, set data.missing: [{column.iloc[at]!r}]. "
+                remedy += "For a category, list the column in data.categories."
                 if cells.numbers[at]:
                     remedy = f"The decimal mark of this column is {point!r}. Correct the cell, or set data.decimal."
                 raise DataError(

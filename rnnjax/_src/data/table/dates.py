@@ -11,10 +11,16 @@ import pandas as pd
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
-_DATE = (
-    r"\d{4}([-/.]) ?\d\d?\2 ?\d\d?\.?|\d\d?([-/.]) ?\d\d?\3 ?(?:\d{4}|\d\d)|\d{4}年\d\d?月(?:\d\d?日)?|\d{8}(?=[ T])"
-    rf"|{_DAY}[-/ ]?{_MONTH},?[-/ ]?(?:\d{{4}}|\d\d)|{_MONTH}[-/ ]{_DAY},?[-/ ](?:\d{{4}}|\d\d)|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?"
-    rf"|{_MONTH},?[-/ ](?:\d{{4}}|\d\d)|\d\d-{_MONTH}|\d{{4}}[-/M]\d\d?|\d\d?[-/]\d{{4}}|\d{{4}}[- ]?Q[1-4]|Q[1-4][- /]?\d{{4}}|\d{{4}}-?W\d\d"
+_YEAR = r"(?:\d{4}|\d\d)"
+_DATE = "|".join(
+    [
+        r"\d{4}([-/.]) ?\d\d?\2 ?\d\d?\.?",
+        rf"\d\d?([-/.]) ?\d\d?\3 ?{_YEAR}",
+        r"\d{4}年\d\d?月(?:\d\d?日)?|\d{8}(?=[ T])",
+        rf"{_DAY}[-/ ]?{_MONTH},?[-/ ]?{_YEAR}|{_MONTH}[-/ ]{_DAY},?[-/ ]{_YEAR}|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?",
+        rf"{_MONTH},?[-/ ]{_YEAR}|\d\d-{_MONTH}|\d{{4}}[-/M]\d\d?|\d\d?[-/]\d{{4}}",  # months
+        r"\d{4}[- ]?Q[1-4]|Q[1-4][- /]?\d{4}|\d{4}-?W\d\d",
+    ]
 )
 _CLOCK = r"(?P<h>\d\d?)(?:[:.](?P<m>\d\d)(?:[:.](?P<s>\d\d(?:[.,]\d+)?))?|(?= ?[ap]\.?m))(?: ?(?P<half>[ap])\.?m\.?)?"
 _ZONE = r"(?: ?(?P<zone>Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?))?"

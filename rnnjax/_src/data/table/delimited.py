@@ -102,7 +102,8 @@ def _blocks(path: Path, encoding: str | None) -> Iterator[str]:
         while block := file.read(BLOCK):
             block += rest_of_line(file, path)
             # A cell may hold line ends. Give up after a while, since a stray quote also makes the count odd.
-            odd, more = '"' in block and block.count('"') % 2, []
+            odd = '"' in block and block.count('"') % 2
+            more: list[str] = []
             while odd and len(more) < 1000 and (rest := rest_of_line(file, path)):
                 more.append(rest)
                 odd ^= rest.count('"') % 2

@@ -121,7 +121,8 @@ def fit_schema(
     for marker, names in suspected_markers(sample, list(numeric)).items():
         note(
             f"{table.origin}: {marker:.10g} looks like a mark for a gap in {', '.join(map(repr, names[:4]))}"
-            f"{' and others' * (len(names) > 4)}, but is read as a number. If it is one, set data.missing: [{marker:.10g}]."
+            f"{' and others' * (len(names) > 4)}, but is read as a number. "
+            f"If it is one, set data.missing: [{marker:.10g}]."
         )
     fields: dict[str, Any] = {"shared_features": _places([*ahead, *spec.static], inputs, categories)}
     own: list[str] = []

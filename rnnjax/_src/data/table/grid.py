@@ -82,7 +82,7 @@ def _names(header: list[Row], width: int, used: np.ndarray, wanted: Collection[s
     whole = [row for row, cells in zip(rows, named, strict=True) if all(cells) and len(set(cells)) == len(cells)]
     joined = rows[-1]
     for row in rows[-2::-1]:
-        above = itertools.accumulate(row, lambda left, cell: cell or left)  # a merged cell is written once
+        above = [next(filter(None, row[at::-1]), "") for at in range(width)]  # a merged cell is written once
         joined = [" ".join(dict.fromkeys(filter(None, pair))) for pair in zip(above, joined, strict=True)]
     names = max([*whole, joined], key=lambda row: len({*map(folded, row)} & {*map(folded, wanted)}))
     return [index or names[0], *names[1:]]

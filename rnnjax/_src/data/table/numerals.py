@@ -58,7 +58,8 @@ class Numerals(NamedTuple):
     @classmethod
     def of(cls, cells: pa.Array, markers: list[str]) -> "Numerals":
         written = pc.utf8_trim_whitespace(cells.fill_null(""))
-        gaps, currencies = pc.is_in(written, pa.array(markers, written.type)).to_numpy(zero_copy_only=False), []
+        gaps = pc.is_in(written, pa.array(markers, written.type)).to_numpy(zero_copy_only=False)
+        currencies: list[str] = []
         dressed = not _matches(written, r"[-+]?[\d.,]*(?:[eE][-+]?\d+)?").all()
         if dressed:
             signs = pc.extract_regex(written, f"(?P<sign>{_CURRENCY})").drop_null()

@@ -92,12 +92,13 @@ def _point_of(table: Table, name: str, cells: Numerals, shown: set[str], sheet: 
     for at in np.flatnonzero(commas | stops)[:1]:
         if sheet.delimiter == ",":
             note(
-                f"{table.place(at)}: column {name!r}: the comma in {table.frame[name].iloc[at]!r} is read as a thousands separator. If it is a decimal mark, set data.decimal: ','."
+                f"{table.place(at)}: column {name!r}: the comma in {table.frame[name].iloc[at]!r} is read as a "
+                "thousands separator. If it is a decimal mark, set data.decimal: ','."
             )
             break
         raise DataError(
-            f"{table.place(at)}: column {name!r}: {table.frame[name].iloc[at]!r} can be a fraction or thousands, and no "
-            "other cell shows which. Set data.decimal to ',' or '.'."
+            f"{table.place(at)}: column {name!r}: {table.frame[name].iloc[at]!r} can be a fraction or thousands, "
+            "and no other cell shows which. Set data.decimal to ',' or '.'."
         )
     return "."
 

@@ -75,7 +75,8 @@ def _without_repeats(
     if len(differing) and how.duplicates == "error":
         series = " If a column tells series apart, name it in data.series (or 'file')." * (how.series is None)
         raise DataError(
-            f"{fault}, with other values ({len(repeats):,} repeats in all).{series} To keep one of each, set data.duplicates to first or last."
+            f"{fault}, with other values ({len(repeats):,} repeats in all).{series} "
+            "To keep one of each, set data.duplicates to first or last."
         )
     note(f"{fault}. {len(repeats):,} such repeats in all are left out.")
     return np.delete(order, repeats + (how.duplicates != "last"))

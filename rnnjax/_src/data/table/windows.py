@@ -45,7 +45,8 @@ def time_columns(spec: "TableSpec", table: Table) -> list[str]:
         return spec.time
     if found := find_time_columns(table, [*spec.targets, *spec.categories, *(spec.inputs or ()), spec.series]):
         note(
-            f"{table.origin}: column {' + '.join(map(repr, found))} is taken as the time. Set data.time to choose another."
+            f"{table.origin}: column {' + '.join(map(repr, found))} is taken as the time. "
+            "Set data.time to choose another."
         )
     return found
 
@@ -208,9 +209,7 @@ def _all_starts(spec: "TableSpec", series: Series, arrays: dict[str, np.ndarray]
             "Give more rows, or train with a lower data.window or task.horizon."
         )
     if short := int((lengths < stop).sum()):
-        note(
-            f"{origin}: {short:,} of {len(lengths):,} series or stretches are under {stop} rows, one example, and are not used."
-        )
+        note(f"{origin}: {short:,} of {len(lengths):,} series or stretches are under {stop} rows, and are not used.")
     starts = np.concatenate([np.arange(span.start, span.stop - stop + 1, spec.stride) for span in series.spans()])
     if arrays["observed"].all():
         return starts
