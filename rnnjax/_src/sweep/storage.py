@@ -49,10 +49,19 @@ class _Journal(JournalFileBackend):
             os.fsync(file.fileno())
 
 
+class _JournalStorage(optuna.storages.JournalStorage):
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Any = None
+    ) -> list[optuna.trial.FrozenTrial]:
+        """`ask` would search every trial for one that waits, and ours never do."""
+        waiting = states == (optuna.trial.TrialState.WAITING,)
+        return [] if waiting else super().get_all_trials(study_id, deepcopy, states)
+
+
 class Store:
     def __init__(self, url: str | None, journal: Path) -> None:
         self._journal = None if url else _Journal(journal)
-        self.storage = optuna.storages.JournalStorage(self._journal) if self._journal else _database(url or "")
+        self.storage = _JournalStorage(self._journal) if self._journal else _database(url or "")
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
         """In a journal, what is done inside is not interleaved, and is on the disk afterwards."""

@@ -40,6 +40,11 @@ class NotPlain(Exception):
     """A column that began with plain numbers or dates goes on with something else."""
 
 
+def _line_ends(text: str) -> int:
+    """Several times as fast as `str.count`."""
+    return int(np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) == ord("\n")))
+
+
 def _spaced(text: str) -> str:
     return re.sub(r"[ \t]+", " ", text).replace(" \n", "\n").replace("\n ", "\n").strip(" ")
 
@@ -111,7 +116,7 @@ def _blocks(path: Path, encoding: str | None) -> Iterator[str]:
             if line == 1 and "\0" in block[:4096]:
                 raise DataError(f"{path}: this is not a table in text, .xlsx or Parquet. Save it as one of those.")
             yield mend(block, line)
-            line += block.count("\n")
+            line += _line_ends(block)
 
 
 def piece_of(rows: Sequence[tuple[int, Row]], width: int, origin: str) -> Piece:
@@ -253,13 +258,13 @@ class Delimited:
         for number, text in enumerate(_blocks(self.path, self.encoding)):
             if number and len(text) >= BLOCK:
                 yield held, line, False
-                held, line = "", line + held.count("\n")
+                held, line = "", line + _line_ends(held)
             text = text if number else text.split("\n", self.start - 1)[-1]
             held += _spaced(text) if self.delimiter == " " else text
         body = held.rsplit("\n", 20 * grid.MAX_FOOTER_ROWS)[0] + "\n"
         if len(body) > 2**16 and len(body) < len(held) and body.count('"') % 2 == 0:
             yield body, line, False
-            held, line = held[len(body) :], line + body.count("\n")
+            held, line = held[len(body) :], line + _line_ends(body)
         yield held, line, True
 
     def pieces(self) -> Iterator[Piece]:
@@ -268,7 +273,7 @@ class Delimited:
         def finished() -> Piece:
             future, text, line, last = waiting.popleft()
             columns = None if last else future.result()
-            if columns is None or len(columns[0]) != text.count("\n"):
+            if columns is None or len(columns[0]) != _line_ends(text):
                 return self._slowly(text, line, last)
             return Piece(columns, range(line, line + len(columns[0])))
 
