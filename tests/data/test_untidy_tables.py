@@ -84,6 +84,12 @@ WAYS = {
     "three header rows": lambda: f"Price,load,heat,wind\nTicker,A,A,A\ndate,,,\n{BODY}",
     "empty rows and columns": lambda: "".join(f",{line},,\n\n,,,,,,\n" for line in TEXT.splitlines()),
     "footers": lambda: f"{TEXT}Total,5,6,\n\nSource: our meters, mostly\n",
+    "an export stamp": lambda: f"{TEXT}2021-04-01\n",
+    "comments, and the header as one": lambda: "# a remark, of some length\n" * 12 + f"# {TEXT}",
+    "units": lambda: numbers("{} kWh".format),
+    "a named zone": lambda: dated("%Y-%m-%d %H:%M GMT"),
+    "hours like 0100": lambda: csv(CLEAN.assign(date=CLEAN.date.dt.date, hour=CLEAN.date.dt.strftime("%H%M"))),
+    "a long id first": lambda: csv(CLEAN.assign(id=range(10**8, 10**8 + 120)).set_index("id").reset_index()),
     "a header again": lambda: f"{csv(CLEAN[:50])}{csv(CLEAN[50:])}",
     "other names": lambda: f" date , LOAD ,heat,wind\n{BODY}",
     "shuffled, with an index": lambda: CLEAN.sample(frac=1, random_state=0).reset_index(drop=True).to_csv(),
@@ -148,8 +154,14 @@ def test_a_large_table_is_prepared_once(tmp_path, monkeypatch):
         (csv(pd.concat([CLEAN, CLEAN[3:4].assign(load=7)])), ":122: .*:5, .*data.duplicates", {"duplicates": "first"}),
         (TEXT.replace("Süd", "Москва").encode("cp1251"), ":3: .*data.encoding", {"encoding": "cp1251"}),
         (f"Report\n\n{HEAD}\n{BODY.replace(str(CLEAN.load[0]), 'n.v.')}", ":4: .*data.missing", {"missing": "n.v."}),
+        (numbers(lambda n: f"{abs(n) % 9 + 1:.3f}", sep=";"), ":2: .*data.decimal", {"decimal": "."}),
+        (
+            csv(CLEAN.assign(date=pd.date_range("2021-01-01", periods=120).strftime("%d-%b"))),
+            ":2: .*time_format",
+            {"time_format": "%d-%b"},
+        ),
     ],
-    ids=["decimal", "duplicates", "encoding", "missing"],
+    ids=["decimal", "duplicates", "encoding", "missing", "thousands", "no year"],
 )
 def test_what_is_ambiguous_names_its_line_and_the_key_that_settles_it(content, words, keys, tmp_path):
     with pytest.raises(DataError, match=words):
@@ -162,6 +174,30 @@ def test_months_are_known_by_their_even_spacing(pattern):
     months = pd.date_range("2001-01-01", periods=40, freq="MS")
     times, _ = read_times(read_table(pd.DataFrame({"t": months.strftime(pattern)}), Request()), ["t"], None)
     assert list(times) == list(months)
+
+
+@pytest.mark.parametrize("name, frequency", [("quarter", "QS"), ("week", "W-MON"), ("doy", "D")])
+def test_a_year_goes_with_any_period(name, frequency):
+    times = pd.date_range("2018-12-31" if name == "week" else "2019-10-01", periods=120, freq=frequency)
+    year, week = times.isocalendar().year.to_numpy(), times.isocalendar().week.to_numpy()
+    part = {"quarter": times.quarter, "week": week, "doy": times.day_of_year}[name]
+    frame = CLEAN.drop(columns="date").assign(year=year if name == "week" else times.year, **{name: part})
+    assert prepare(frame[::-1], split=[1.0]).spans["train"] == [str(each.date()) for each in times[[0, -1]]]
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("# a remark, of some length\n" * 200 + "v,w\n" + "1,2\n" * 500, [1] * 500),
+        ("# v w\n1 2\n3 4\n5 6\n", [1, 3, 5]),
+        ("v,w\n1,2\n3,4\n5,6\n7,8\n\n16,20\n", [1, 3, 5, 7]),
+        ("name,v\na,1\nb,2\nc,3\nd,4\nMean,2.5\nStd,1\n", [1, 2, 3, 4]),
+        ("size,v\nmax,1\nmax,2\nmin,3\nmax,4\nmax,\n", [1, 2, 3, 4, np.nan]),
+        ('v\nNA\n1\n""\n3\n4\n', [np.nan, 1, np.nan, 3, 4]),
+    ],
+)
+def test_rows_without_dates_are_told_from_totals(text, expected, tmp_path):
+    np.testing.assert_equal(read_table(saved(text, tmp_path / "a"), Request(["v"])).numbers("v", ""), expected)
 
 
 def test_windows_span_a_short_gap_and_a_nightly_one_but_not_a_long_one(capsys):

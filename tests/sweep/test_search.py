@@ -41,6 +41,13 @@ def test_a_packing_holds_every_lane_and_has_no_empty_group(count, seconds):
     assert sum(widths[:-1]) < count <= sum(widths)
 
 
+def test_tpe_draws_differ_between_workers_that_ask_at_once():
+    search, found = Search(SweepSpec(sampler="tpe", space={"a": {"uniform": [0, 1]}})), set()
+    for number in range(5):
+        found.add(search.suggested(optuna.create_study(sampler=search.sampler(number)).ask())["a"])
+    assert len(found) == 5
+
+
 def test_groups_are_as_wide_as_pays():
     assert packing(9, {1: 1.0, 8: 2.0}) == [8, 1] and packing(3, {1: 1.0, 8: 9.0}) == [1, 1, 1]
 

@@ -9,7 +9,9 @@ from helpers import assert_same_params, config, sentences, sequences
 
 import rnnjax
 from rnnjax._src.cli.main import main
+from rnnjax._src.run.config import read_document
 from rnnjax._src.sweep import worker
+from rnnjax._src.sweep.space import Space
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 DATA = sequences()
@@ -118,6 +120,23 @@ def test_a_trial_that_cannot_fit_fails_alone_and_more_trials_can_be_added(tmp_pa
     groups.clear()
     assert main([*command, "--resume", "sweep.trials=6"]) == 0
     assert json.loads(capsys.readouterr().out)["trials"][:5] == first and len(groups) <= 1
+    assert main([*command, "--resume"]) == 2 and "sweep.trials=6" in capsys.readouterr().err
+
+
+def test_a_config_object_keeps_its_defaults_open_and_every_swept_file_is_fingerprinted(tmp_path):
+    paths = [str(tmp_path / name) for name in ("a.npz", "b.npz")]
+
+    def space(last):
+        for path, data in zip(paths, (DATA, last), strict=True):
+            np.savez(path, **data)
+        given = config(
+            data={"path": paths[0]}, sweep={"space": {"optimizer.type": ["sgd", "adamw"], "data.path": paths}}
+        )
+        loaded, document = read_document(rnnjax.Config.load(given), (), None)
+        return Space(loaded.sweep, document, loaded, None, None)
+
+    assert space(DATA).config({"optimizer.type": "adamw"}).optimizer.weight_decay == 0.01
+    assert space(DATA).fingerprint != space(sequences(seed=1)).fingerprint
 
 
 @pytest.mark.parametrize(

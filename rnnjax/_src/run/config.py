@@ -173,7 +173,8 @@ def read_document(
     """Also gives the config as it was written, without defaults."""
     origin, text = "config", None
     if isinstance(source, Config) and source.sweep:
-        source = {**source.model_dump(), "sweep": source.sweep.model_dump()}
+        # Without its defaults, which may depend on a key that is swept.
+        source = {**source.model_dump(exclude_unset=True), "sweep": source.sweep.model_dump(exclude_unset=True)}
     if isinstance(source, str | os.PathLike):
         origin, text = os.fspath(source), read_text(_find(source), ConfigError, MAX_CHARACTERS)
     document = plain(source, origin) if text is None else parse_yaml(text, origin)

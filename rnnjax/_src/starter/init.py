@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from rnnjax._src.data.arrays import read_arrays
+from rnnjax._src.data.source import Dataset
 from rnnjax._src.data.table.columns import Table
+from rnnjax._src.data.table.delimited import Delimited
 from rnnjax._src.data.table.grid import folded
 from rnnjax._src.data.table.reader import read_table
 from rnnjax._src.data.table.times import find_time_columns
@@ -42,7 +44,7 @@ def _guess_text(draft: Draft, table: Table | None, target: str) -> bool:
         texts = [name for name in table.frame if name != target and _is_prose(table, name)]
         texts.sort(key=lambda name: -table.frame[name][:1000].str.len().mean())
         numbers = [name for name in table.frame if name != target and table.frame[name].dtype.kind == "f"]
-        labelled = table.frame[target].nunique() <= max(len(table.frame) // 20, 2)
+        labelled = table.frame[target].nunique() <= max(len(table.frame) // 20, min(len(table.frame) // 4, 10))
         wordy = bool(texts) and table.frame[texts[0]][:1000].str.count(r"\s+").mean() >= 2
         timed = find_time_columns(table, [target])
         texts = [name for name in texts if name not in timed]
@@ -58,6 +60,8 @@ def _guess_text(draft: Draft, table: Table | None, target: str) -> bool:
     else:
         draft.guess("data.type", "documents", "each row is a text with a label")
         keys = ("text", "label")
+    for key in ("header", "decimal", "encoding", "sheet", "missing"):  # the reader of texts has no such keys
+        draft.document["data"].pop(key, None)
     for name in texts[:1]:
         draft.guess(f"data.{keys[0]}", int(name) if name.isdecimal() else name, "the column with the most text")
     draft.guess(f"data.{keys[1]}", int(target) if target.isdecimal() else target)
@@ -78,6 +82,9 @@ def _guess_columns(draft: Draft, file: str, targets: list[str]) -> None:
         if targets and re.search("this row has|a quote opens", str(error)) and _reads_as_text(draft, targets[0]):
             return
         raise
+    if targets and targets[0].isdecimal() and targets[0] not in table.frame and spec.header is None:
+        draft.guess("data.header", False, "the target is given by its number")
+        return _guess_columns(draft, file, targets)
     if not targets:
         raise ConfigError(f"name the column to predict with --target. {suggest('', table.frame.columns)}")
     own = {folded(name): name for name in table.frame}
@@ -105,7 +112,18 @@ def _reads_as_text(draft: Draft, target: str) -> bool:
     return False
 
 
-def _guess_training(draft: Draft, examples: int, tokens: int) -> None:
+def _looks_like_a_table(file: str) -> bool:
+    if _TABLE_SUFFIXES & {*map(folded, files_of(file)[0].suffixes)}:
+        return True
+    with contextlib.suppress(DataError), held_notes():
+        kinds = Delimited.of(files_of(file)[0], None, None, None, ()).outline.typed
+        return 2 * kinds.sum() >= len(kinds)
+    return False
+
+
+def _guess_training(draft: Draft, dataset: Dataset) -> None:
+    examples = len(dataset.splits["train"])
+    tokens = examples * dataset.splits["train"].layout.span
     kind, data = draft.document["task"]["type"], draft.value("data.type")
     size = 32 if examples < 5000 else 64 if examples < 200_000 else 128
     if kind == "language_model":
@@ -116,21 +134,23 @@ def _guess_training(draft: Draft, examples: int, tokens: int) -> None:
     layers: list[dict[str, Any]] = [
         {"type": "gru", "size": size, "name": "encoder", **({"bidirectional": True} if whole else {})}
     ]
-    if kind == "classification" and whole:
+    if kind == "classification" and whole and not draft.value("task.per_step"):
         draft.guess("task.pool", "max", "a telling part may be anywhere in a sequence")
     draft.guess("model", layers, f"sized for {examples:,} training examples")
     draft.guess(
         "optimizer", {"type": "adamw", "lr": 0.003 if size > 32 else 0.01, "schedule": "cosine", "clip_norm": 1.0}
     )
     steps = min(max(round(30 * examples / batch, -2), 500), 1500 if kind == "language_model" else 3000)
-    train = {"batch_size": batch, "steps": int(steps), "eval_every": int(steps) // 20, "patience": 6}
-    draft.guess("train", train, "it stops early once validation no longer improves")
+    train = {"batch_size": batch, "steps": int(steps), "eval_every": int(steps) // 20}
+    if "val" in dataset.splits:
+        draft.guess("train", train | {"patience": 6}, "it stops early once validation no longer improves")
+    draft.guess("train", train)
 
 
 def init(file: str, targets: list[str], output: str | None, overrides: Sequence[str], **wishes: Any) -> dict[str, Any]:
     """`wishes` are the task, the series column and the horizon, where given."""
-    first = files_of(file)[0] if data_type(file, None) != "images" else Path(file)
-    path = Path(output or f"{(Path(file) if Path(file).is_dir() else first).name.partition('.')[0] or 'config'}.yaml")
+    first = Path(file) if Path(file).is_dir() else files_of(file)[0]
+    path = Path(output or f"{first.name.partition('.')[0] or 'config'}.yaml")
     if path.exists():
         raise ConfigError(f"{path} already exists. Remove it, or choose another name with -o.")
     draft = Draft({"data": {"path": file}})
@@ -148,9 +168,7 @@ def init(file: str, targets: list[str], output: str | None, overrides: Sequence[
                     y.dtype.kind in "bUS" or (y.dtype.kind in "iu" and len(np.unique(y)) <= 100)
                 )
                 draft.guess("task.type", "classification" if labels else "regression", "from the values of y")
-        elif draft.value("task.type") == "language_model" or not (
-            targets or _TABLE_SUFFIXES & {*map(folded, first.suffixes)}
-        ):
+        elif draft.value("task.type") == "language_model" or not (targets or _looks_like_a_table(file)):
             draft.guess("data.type", "text", "no target is named, so the model learns to continue the text")
             characters = sum(each.stat().st_size for each in files_of(file))
             draft.guess("data.window", min(max(characters // 400, 8), 128), "characters between updates")
@@ -158,8 +176,7 @@ def init(file: str, targets: list[str], output: str | None, overrides: Sequence[
             _guess_columns(draft, file, targets)
         config = read_config(draft.document, (), None)
         draft.guess("task.type", config.task.type, "the usual task for such data")
-        train = (dataset := prepare_data(config, None)).splits["train"]
-        _guess_training(draft, len(train), len(train) * train.layout.span)
+        _guess_training(draft, dataset := prepare_data(config, None))
         for each in overrides:
             apply_override(draft.document, each)
         build_job(read_config(parse_yaml(text := draft.text(), str(path)), (), None), dataset)

@@ -139,4 +139,7 @@ def guess_table(draft: Draft, series: Series, targets: list[str]) -> None:
     if draft.value("task.type") == "forecast":
         inputs = [name for name in free if not why_useless(series, sample, sampled, train, name)]
         _guess_forecast(draft, series, targets, inputs, train)
-    draft.guess("data.window", max(min(32, rows // 4, int(series.lengths.min())), 2), "the rows that the model reads")
+    scored = int(held * rows) - 1 if draft.value("task.per_step") and order == "oldest first" else rows
+    draft.guess(
+        "data.window", max(min(32, scored, rows // 4, int(series.lengths.min())), 2), "the rows that the model reads"
+    )

@@ -73,7 +73,7 @@ class Ledger:
         """The trials of dead workers first, then new ones."""
         with self.store.together():
             trials = self._trials()
-            self.study.sampler, claims = self._search.sampler(len(trials)), []
+            claims = []
             orphans = self._orphans(trials)[:most]
             for each in orphans:
                 with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
@@ -90,6 +90,7 @@ class Ledger:
 
     def _taken(self, handle: optuna.Trial) -> Claim:
         handle.set_user_attr("worker", self._id)
+        self.study.sampler = self._search.sampler(handle.number)
         return Claim(handle, handle.number, self._search.suggested(handle))
 
     def survivors(self, scored: Sequence[tuple[Claim, float]], share: float) -> set[int]:

@@ -15,7 +15,7 @@ class Search:
     """Choices are stored as JSON, since Optuna takes no list or mapping, and holds 1 and true to be the same."""
 
     def __init__(self, spec: SweepSpec) -> None:
-        self._spec = spec
+        self._spec, self._by_number = spec, _ByNumber(spec)
         self._choices = {
             key: [json.dumps(each) for each in axis.grid()]
             for key, axis in spec.space.items()
@@ -36,11 +36,11 @@ class Search:
     def decoded(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {key: json.loads(value) if key in self._choices else value for key, value in stored.items()}
 
-    def sampler(self, first: int) -> optuna.samplers.BaseSampler:
-        """For trials from that number on."""
+    def sampler(self, number: int) -> optuna.samplers.BaseSampler:
+        """For that trial. Workers that ask at the same moment must not draw alike."""
         if self._spec.sampler == "tpe":
-            return optuna.samplers.TPESampler(seed=_seed(self._spec.seed, first), constant_liar=True)
-        return _ByNumber(self._spec)
+            return optuna.samplers.TPESampler(seed=_seed(self._spec.seed, number), constant_liar=True)
+        return self._by_number
 
 
 def _seed(*facts: Any) -> int:

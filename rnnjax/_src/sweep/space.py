@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from rnnjax._src.data.source import Dataset
+from rnnjax._src.data.storage import fingerprint
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.run.assembly import Job, build_job, goal_of, prepare_data
 from rnnjax._src.run.config import Config, read_config, set_key
@@ -55,7 +56,7 @@ class Space:
             tried = [self._tried(*each) for each in _covering(list(shapes.values()))]
         for each in notes:
             note(each)
-        self.fingerprint = tried[0][0]
+        self.fingerprint = fingerprint([np.unique([each for each, _, _ in tried])])
         self.largest: Cost = max((cost for _, cost, _ in tried), key=lambda cost: cost.parameters)
         self.trial_seconds = spec.seeds * float(np.mean([seconds for _, _, seconds in tried]))
 

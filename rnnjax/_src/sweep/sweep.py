@@ -93,6 +93,9 @@ def _opened(brief: Brief, identity: dict[str, Any]) -> Any:
         if "identity" not in ledger.study.user_attrs:
             ledger.study.set_user_attr("identity", identity)
         require_same(f"the study {brief.study!r}", ledger.study.user_attrs["identity"], identity)
+        if (most := ledger.study.user_attrs.get("trials", 0)) > ledger.count:
+            raise RunError(f"this sweep has {most:,} trials, and fewer would hide some. Set sweep.trials={most}.")
+        ledger.study.set_user_attr("trials", ledger.count)
         yield ledger
 
 

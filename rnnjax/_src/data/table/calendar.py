@@ -29,7 +29,7 @@ def find_frequency(times: pd.Index) -> str | None:
             return f"{months}BMS"
     if step == _DAY and len(times) > 10 and (times.day_of_week < 5).all():
         return "B"
-    return f"{step.days}D" if step % _DAY == pd.Timedelta(0) else to_offset(step).freqstr
+    return f"{step.days}D" if step.days > 1000 or step % _DAY == pd.Timedelta(0) else to_offset(step).freqstr
 
 
 def _months(frequency: str | None) -> int:
@@ -49,8 +49,9 @@ def steps_between(times: pd.Index, frequency: str | None) -> np.ndarray:
         days = times.tz_localize(None).to_numpy().astype("datetime64[D]")
         steps = np.busday_count(days[:-1], days[1:])
         return np.where(steps <= 1 + HOLIDAYS_IN_A_ROW, 1, steps)
-    step = pd.Timedelta(frequency if frequency and frequency[0].isdigit() else f"1{frequency or 'D'}")
-    return np.diff(times.asi8) / (step / pd.Timedelta(1, times.unit))
+    if (frequency or "1D").endswith("D"):  # any number of days, which a Timedelta could not hold
+        return np.diff(times.asi8) / (_DAY / pd.Timedelta(1, times.unit)) / int((frequency or "1D")[:-1])
+    return np.diff(times.asi8) / (pd.Timedelta(to_offset(frequency)) / pd.Timedelta(1, times.unit))
 
 
 def season_of(frequency: str | None) -> int | None:

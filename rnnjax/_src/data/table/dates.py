@@ -23,7 +23,9 @@ _DATE = "|".join(
     ]
 )
 _CLOCK = r"(?P<h>\d\d?)(?:[:.](?P<m>\d\d)(?:[:.](?P<s>\d\d(?:[.,]\d+)?))?|(?= ?[ap]\.?m))(?: ?(?P<half>[ap])\.?m\.?)?"
-_ZONE = r"(?: ?(?P<zone>Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?))?"
+_HOURS_EAST = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+_HOURS_EAST |= {"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
+_ZONE = rf"(?: ?(?P<zone>Z|UTC|GMT|{'|'.join(_HOURS_EAST)}|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?))?"
 CLOCK = re.compile(_CLOCK + _ZONE, re.IGNORECASE | re.ASCII)
 _MOMENT = re.compile(
     rf"{_WEEKDAY}(?P<date>{_DATE})(?:(?:T|,? +(?:at |- )?|_){_CLOCK})?{_ZONE}", re.IGNORECASE | re.ASCII
@@ -47,7 +49,11 @@ def _dashed(date: str) -> str:
 
 def _minutes_east(zone: str) -> int:
     found = re.search(r"([+-])(\d\d):?(\d\d)?", zone)
-    return 0 if found is None else int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
+    return (
+        60 * _HOURS_EAST.get(zone.upper(), 0)
+        if found is None
+        else int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
+    )
 
 
 def _time_of_day(fields: pd.DataFrame) -> pd.Series:
@@ -88,8 +94,11 @@ def readings(text: pd.Series) -> Iterator[tuple[str, pd.Series]]:
     long_year = dashed.str.contains(r"\d{4}")
     for order, each in parsed.items():
         each = each.where(long_year == ("%Y" in order))
-        # A year of two digits is the latest that is not far in the future.
-        parsed[order] = each.where(each.dt.year < 2050, each - pd.DateOffset(years=100)) if "%y" in order else each
+        # A year of two digits lies between 1940 and 2039.
+        parsed[order] = each.where(each.dt.year < 2040, each - pd.DateOffset(years=100)) if "%y" in order else each
+    for order in ("%b-%y", "%y-%b"):  # with one month in row after row, the two digits are a day, and there is no year
+        if len(months := parsed[order].dropna().dt.month) > 1 and (months.diff() == 0).mean() >= 0.5:
+            del parsed[order]
     found = [order for order, each in parsed.items() if each.notna().any()]
     clear = [order for order in found if order.startswith("%Y") or "%b" in order or order == "%m-%Y"]
     for order in [each for each in found if each not in clear] or clear[:1]:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from rnnjax._src.data.table import grid
+from rnnjax._src.data.table import footers, grid
 from rnnjax._src.data.table.grid import Outline, Row
 from rnnjax._src.data.table.numerals import GAPS, PLAIN
 from rnnjax._src.spec.decoding import MAX_LINE, Mender, as_text, opened, rest_of_line
@@ -82,7 +82,7 @@ def find_delimiter(text: str) -> str:
     """The one that gives rows of one width, cells that are numbers or dates, and a header to match."""
 
     def score(delimiter: str) -> float:
-        rows = [row for _, row in _sample(text, delimiter) if any(row)]
+        rows = [row for _, row in _sample(text, delimiter) if grid.is_content(row)]
         width, later = grid.usual_width(rows), rows[len(rows) // 3 :][:40]
         if width < 2 - (delimiter == _ONE_COLUMN):
             return -1
@@ -93,7 +93,7 @@ def find_delimiter(text: str) -> str:
         even = np.mean([len(row) == width for row in later])
         return (
             even * (1 + typed)
-            + 0.1 * headed
+            + 0.3 * headed
             - {" ": 0.05, _ONE_COLUMN: 0.06}.get(delimiter, 0) * (1 + 8 * (typed < 0.3))
         )
 
@@ -127,26 +127,16 @@ def piece_of(rows: Sequence[tuple[int, Row]], width: int, origin: str) -> Piece:
                 f"{origin}:{line}: this row has {len(row)} cells, but the table has {width} columns. Put quotes around "
                 "a cell that holds the delimiter, or set data.delimiter or data.header."
             )
-        if any(row) and not (row[0].startswith("#") and len(row) != width):
+        if (any(row) or len(row) == width == 1) and not (row[0].startswith("#") and len(row) != width):
             kept.append((line, (row + [""] * (width - len(row)))[:width]))
             short += [line] * (len(row) < width and any(cell.strip() for cell in row))
+    empty = [line for line, row in rows if not any(row) and not len(row) == width == 1]
+    if empty and width <= 2:  # there, an empty row may be a missing value
+        note(f"{origin}:{empty[0]}: {len(empty):,} empty rows are left out. If they are gaps, write NA in them.")
     if short:
         note(f"{origin}:{short[0]}: {len(short):,} rows end early, this being the first. Their last cells are gaps.")
     columns = zip(*(row for _, row in kept), strict=True) if kept else [()] * width
     return Piece([pa.array(each, pa.string()) for each in columns], np.array([line for line, _ in kept], np.int64))
-
-
-def without_footer(rows: list[tuple[int, Row]], outline: Outline, origin: str) -> list[tuple[int, Row]]:
-    rows = [each for each in rows if any(cell.strip() for cell in each[1])]
-    last = rows[-grid.MAX_FOOTER_ROWS :]
-    count = outline.footer_rows([row for _, row in last])
-    if count in (0, len(last)):  # so many are a fault, to be named
-        return rows
-    line, row = last[-count]
-    note(
-        f"{origin}:{line}: {count} row{'s' * (count > 1)} from {' '.join(row).strip()[:50]!r} on left out, as a footer."
-    )
-    return rows[:-count]
 
 
 def outline_of(
@@ -249,7 +239,7 @@ class Delimited:
                 raise DataError(
                     f"{origin}:{first}: a quote opens here and takes in the rows below. Close or remove it."
                 )
-        rows = without_footer(rows, self.outline, origin) if last else rows
+        rows = footers.without_footer(rows, self.outline, origin) if last else rows
         return self._typed(piece_of(rows, len(self.outline.kinds), origin))
 
     def _texts(self) -> Iterator[tuple[str, int, bool]]:
@@ -261,7 +251,7 @@ class Delimited:
                 held, line = "", line + _line_ends(held)
             text = text if number else text.split("\n", self.start - 1)[-1]
             held += _spaced(text) if self.delimiter == " " else text
-        body = held.rsplit("\n", 20 * grid.MAX_FOOTER_ROWS)[0] + "\n"
+        body = held.rsplit("\n", 20 * footers.MAX_ROWS)[0] + "\n"
         if len(body) > 2**16 and len(body) < len(held) and body.count('"') % 2 == 0:
             yield body, line, False
             held, line = held[len(body) :], line + _line_ends(body)

@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rnnjax._src.data.table import delimited
+from rnnjax._src.data.table import delimited, footers
 from rnnjax._src.data.table.delimited import Delimited, NotPlain, Piece
 from rnnjax._src.data.table.grid import Outline, folded
 from rnnjax._src.spec.cache import cache_dir
@@ -136,7 +136,7 @@ def _read_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> She
     width = max((len(row) for _, row in sheets[title]), default=0)
     cells = [(line, row + [""] * (width - len(row))) for line, row in sheets[title] if any(row) or line < 100]
     outline = delimited.outline_of(cells[: delimited.SAMPLE_ROWS], wanted, dialect.header, str(path))
-    piece = delimited.piece_of(delimited.without_footer(cells[outline.first :], outline, str(path)), width, str(path))
+    piece = delimited.piece_of(footers.without_footer(cells[outline.first :], outline, str(path)), width, str(path))
     return Sheet(_assembled([piece], outline), outline.names is not None)
 
 

@@ -1,9 +1,8 @@
-"""Finds the table in rows of text cells: its titles, header and footer."""
+"""Finds the table in rows of text cells: its titles and its header."""
 
 import collections
 import dataclasses
 import itertools
-import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
@@ -16,8 +15,6 @@ from rnnjax._src.data.table.numerals import Numerals
 Row = list[str]
 EMPTY, NUMBER, DATE, TEXT = range(4)
 MAX_COLUMNS = 20_000
-MAX_FOOTER_ROWS = 30
-_TOTALS = re.compile(r"(?:grand |sub)?totals?|sum(?:me)?|average|avg|mean|count|min|max|gesamt|somme", re.IGNORECASE)
 
 
 def tidy(name: str) -> str:
@@ -25,7 +22,7 @@ def tidy(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    return tidy(name).casefold()
+    return tidy(name).casefold().lstrip("# ") or name  # NumPy writes a header as a comment
 
 
 def kinds_of(rows: Sequence[Row], width: int) -> np.ndarray:
@@ -40,9 +37,14 @@ def kinds_of(rows: Sequence[Row], width: int) -> np.ndarray:
     return kinds.reshape(len(rows), width)
 
 
+def is_content(row: Row) -> bool:
+    """Neither empty nor a comment."""
+    return any(row) and not row[0].startswith("#")
+
+
 def usual_width(rows: Sequence[Row]) -> int:
     """Of the later rows, which are past any titles. A tie goes to the wider."""
-    widths = [len(row) for row in rows if any(row)]
+    widths = [len(row) for row in filter(is_content, rows)] or list(map(len, rows))
     counts = collections.Counter(widths[len(widths) // 3 :])
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
@@ -57,20 +59,6 @@ class Outline:
     @property
     def typed(self) -> np.ndarray:
         return np.isin(self.kinds, (NUMBER, DATE))
-
-    def footer_rows(self, last: Sequence[Row]) -> int:
-        """How many of the last rows are totals or remarks."""
-        kinds, count = kinds_of(last, len(self.kinds)), 0
-        dates = np.flatnonzero(self.kinds == DATE)[:1]
-        for row, found in zip(reversed(last), kinds[::-1], strict=True):
-            remark = (found == TEXT).any() and not np.isin(found[self.typed], (NUMBER, DATE)).any() and self.typed.any()
-            total = _TOTALS.fullmatch(next((cell.strip(" :") for cell in row if cell.strip()), ""))
-            labelled = self.typed[0] and found[0] == TEXT and (row[0].rstrip().endswith(":") or not any(row[2:]))
-            ruled = not re.search(r"\w", "".join(row)) and "?" not in row
-            if not (remark or total or ruled or (labelled and self.typed.sum() > 2) or (found[dates] != DATE).any()):
-                break
-            count += 1
-        return count
 
 
 def _names(header: list[Row], width: int, used: np.ndarray, wanted: Collection[str]) -> list[str]:
@@ -90,6 +78,7 @@ def _names(header: list[Row], width: int, used: np.ndarray, wanted: Collection[s
 
 def _aligned(row: Row, kinds: np.ndarray) -> Row:
     """A header that is one cell short leaves out row names, or the clock of a date that a space has split."""
+    row = row[1:] if row[:1] == ["#"] and len(row) > len(kinds) else row
     if len(row) != len(kinds) - 1 or kinds[-1] == EMPTY:
         return row
     split = np.flatnonzero((kinds[:-1] == DATE) & (kinds[1:] == DATE))
@@ -101,7 +90,10 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     width = max(usual_width(rows), 1)
     kinds = kinds_of(rows, width)
     filled = np.flatnonzero((kinds != EMPTY).any(1))
-    body = kinds[filled[max(len(filled) // 3, min(len(filled) - 1, 1)) :]]
+    if not len(filled):
+        return Outline(None, kinds[0], len(rows), [])
+    content = [at for at in filled if is_content(rows[at])] or filled
+    body = kinds[content[max(len(content) // 3, min(len(content) - 1, 1)) :]]
     counts = np.stack([(body == kind).sum(0) for kind in (NUMBER, DATE, TEXT)])
     columns = np.where(counts.any(0), 1 + counts.argmax(0), EMPTY)
     typed, used = np.isin(columns, (NUMBER, DATE)), np.flatnonzero(columns != EMPTY)
@@ -123,10 +115,12 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     # A title such as "Year,2020" fits too, so data goes on for some rows, or at least past the last row of names.
     heads = np.flatnonzero(headlike & (naming | (fitting == 0)))
     starts = [
-        at for at in np.flatnonzero(data) if not ((heads > at) & (heads < at + 12) & (heads < len(rows) / 2)).any()
+        at
+        for at in np.flatnonzero(data)
+        if not ((heads > at) & (heads < at + 12) & (heads < content[len(content) // 2])).any()
     ]
     first = int(starts[0] if starts else next(iter(np.flatnonzero(data)), len(rows)))
-    above = [int(at) for at in np.flatnonzero(cells[:first])]
+    above = [int(at) for at in filled if at < first]
     while len(above) > 1 and fitting[above[-1]] >= max(words[above[-1]], 1) and not undated[above[-1]]:
         if not headlike[above[:-1]].any() or naming[above[-1]]:
             break
@@ -140,7 +134,10 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     block = [at for at in block if headlike[at] or (kinds[at, 0] == TEXT and cells[at] == 1)]
     if not any(headlike[block]):
         return Outline(None, columns, first, [])
-    longest = max(width, *(len(rows[at]) for at in block))  # rows may leave their last, empty cells out
+    first = next((at for at in range(block[-1] + 1, first) if cells[at] and at not in filled and width == 1), first)
+    longest = max(
+        width, *(len(_aligned(rows[at], columns)) for at in block)
+    )  # rows may leave their last, empty cells out
     if longest <= MAX_COLUMNS:
         columns = np.pad(columns, (0, longest - width))
     names = _names([_aligned(rows[at], columns) for at in block], len(columns), used, wanted)

@@ -12,6 +12,7 @@ GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
 _NO_NUMBER = r"(?i:|n/?a|<na>|nan|nat|null|none|nil|\\n|\?|[-\x{2013}\x{2014}.]{1,3}|#[a-z/0]+[!?]?)"
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪฿]|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|SEK|NOK|DKK|PLN|BRL|kr\.?|zł|Kč)"
 _SPACES = r"[\s\x{a0}\x{202f}\x{2009}]"
+_UNIT = r"^(?P<number>[-+]?[\d.,]*\d)(?P<unit> [\pL/²³]{1,6}| ?°[CF]?)"
 _MULTIPLES = {"K": "e3", "M": "e6", "B": "e9"}
 
 
@@ -41,6 +42,9 @@ def _bare(cells: pa.Array) -> pa.Array:
         (r"^\( ?([\d.,' ]*\d) ?\)$|^([\d.,' ]*\d)-$", r"-\1\2"),
     ):
         cells = pc.replace_substring_regex(cells, pattern, replacement)
+    units = pc.unique(pc.extract_regex(cells, f"{_UNIT}$").drop_null().field(1))
+    if len(units) == 1:
+        cells = pc.replace_substring_regex(cells, f"{_UNIT}$", r"\1")
     if _matches(cells, r"\d+[.,]\d+[KMB]").any():
         for letter, exponent in _MULTIPLES.items():
             cells = pc.replace_substring_regex(cells, rf"(\d){letter}$", rf"\1{exponent}")

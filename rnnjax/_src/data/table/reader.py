@@ -85,12 +85,13 @@ def _point_of(table: Table, name: str, cells: Numerals, shown: set[str], sheet: 
         return next(iter(shown))
     if sheet.delimiter != "," and request.decimal and (commas.any() or sheet.delimiter == ";"):
         return request.decimal
-    # 1.250 and 987 in one column of a file with semicolons may well be whole numbers.
-    stops &= sheet.delimiter == ";" and (cells.numbers & ~stops).any() and not shown
+    # 1.250 may well be a whole number beside semicolons or a euro sign, or beside 987 where no comma parts the cells.
+    mixed = sheet.delimiter not in (",", None) and (cells.numbers & ~stops).any()
+    stops &= bool(not shown and (sheet.delimiter == ";" or mixed or "€" in cells.currencies))
     if sheet.delimiter == "," and commas.any() and (cells.numbers & ~commas).any():
         return "."
     for at in np.flatnonzero(commas | stops)[:1]:
-        if sheet.delimiter == ",":
+        if sheet.delimiter == "," and commas.any():
             note(
                 f"{table.place(at)}: column {name!r}: the comma in {table.frame[name].iloc[at]!r} is read as a "
                 "thousands separator. If it is a decimal mark, set data.decimal: ','."

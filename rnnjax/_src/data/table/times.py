@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ _FIELDS = {
     "minute": ("minute", "min", "mn"),
     "second": ("second", "sec", "ss"),
 }
+_PERIODS = {"quarter": ("quarter", "qtr", "q"), "week": ("week", "wk"), "yearday": ("doy", "dayofyear", "day of year")}
+_TIME_NAMES = ("date", "datetime", "timestamp", "time", "datum", "period", "month", "t", "step", "cycle")
 _TIME_WORDS = re.compile(r"(?:^|[\W_])(?:date|time|datetime|timestamp|unix|epoch|ts|ds|dt|datum|period)(?:$|[\W_])")
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _EPOCH_UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -33,9 +35,9 @@ def _sample(column: pd.Series) -> list[str]:
     return [text for each in column[:1000].dropna()[:100] if (text := str(each).strip())]
 
 
-def _holds(column: pd.Series, test: object) -> bool:
+def _holds(column: pd.Series, test: Callable[[str], object]) -> bool:
     sample = _sample(column) if column.dtype.kind == "O" else []
-    return bool(sample) and sum(bool(test(each)) for each in sample) > 0.8 * len(sample)  # type: ignore[operator]
+    return bool(sample) and sum(bool(test(each)) for each in sample) > 0.8 * len(sample)
 
 
 def _as_dates(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
@@ -57,38 +59,48 @@ def _as_dates(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
 
 
 def _fields_in(names: Collection[str]) -> dict[str, str]:
-    return {field: name for field, words in _FIELDS.items() for name in names if folded(name) in words}
+    return {field: name for field, words in (_FIELDS | _PERIODS).items() for name in names if folded(name) in words}
+
+
+def _with_clock(name: str, free: dict[str, pd.Series]) -> list[str]:
+    """A clock belongs to dates that have none of their own, if they repeat or it is called the time."""
+    sample, fields = _sample(free[name]), _fields_in(free)
+    if any(re.search(r"\d:\d", each) and not re.search(r"\b00?:00(?::00)?\b(?!:)", each) for each in sample):
+        return [name]
+    repeats = len(set(sample)) < len(sample)
+    clocks = [other for other, each in free.items() if _holds(each, dates.CLOCK.fullmatch)]
+    called = [other for other in clocks if folded(other) in ("time", f"{folded(name)} time")]
+    hours = [fields[each] for each in itertools.takewhile(fields.__contains__, ("hour", "minute"))]
+    hours = hours or [other for other, each in free.items() if folded(other) == "time" and each.dtype.kind in "iuf"]
+    return [name, *(called[:1] or (clocks[:1] or hours if repeats else []))]
 
 
 def find_time_columns(table: Table, taken: Collection[str | None]) -> list[str]:
-    """Among the columns with no other part to play: the first dates, with their clock if that stands apart."""
+    """Among the columns with no other part to play, from the surest sign to the weakest."""
     free = {name: column for name, column in table.frame.items() if name not in taken}
+    called = [name for name in free if _TIME_WORDS.search(folded(name))]
+    numbers = {name: column[:1000].dropna() for name, column in free.items() if column.dtype.kind in "fiu"}
+    if dated := [name for name, each in free.items() if each.dtype.kind == "M" or _holds(each, dates.looks_like_date)]:
+        return _with_clock(next((name for name in dated if free[name][:1000].nunique() > 1), dated[0]), free)
+    for name in (name for name in called if name in numbers and _as_dates(numbers[name], name)):
+        return _with_clock(name, free)
     fields = _fields_in(free)
-    for at, (name, column) in enumerate(free.items()):
-        dated = column.dtype.kind == "M" or _holds(column, dates.looks_like_date)
-        if not dated and column.dtype.kind in "fiu" and (_TIME_WORDS.search(folded(name)) or at == 0):
-            first = column[:1000].dropna()
-            ordered = first.is_unique and (first.is_monotonic_increasing or first.is_monotonic_decreasing)
-            dated = bool((_TIME_WORDS.search(folded(name)) or ordered) and len(first) and _as_dates(first, name))
-        if dated:
-            clocks = [other for other, each in free.items() if _holds(each, dates.CLOCK.fullmatch)]
-            sample = _sample(column)
-            whole_days = not any(
-                re.search(r"[1-9]", each.partition(":")[0][-2:] + each.partition(":")[2][:5])
-                for each in sample
-                if ":" in each
-            )
-            hours = [fields["hour"]] if "hour" in fields and len(set(sample)) < len(sample) else []
-            hours += [fields["minute"]] if hours and "minute" in fields else []
-            return [name, *(clocks[:1] or hours)] if whole_days else [name]
     if "year" in fields:
-        return [fields[field] for field in itertools.takewhile(fields.__contains__, _FIELDS)]
-    counting = [
-        name
-        for name, each in free.items()
-        if folded(name) in ("time", "t", "step", "cycle") and each.dtype.kind in "fiu"
-    ]
-    return [name for name in counting[:1] if free[name].is_unique]
+        within = next((each for each in ("month", *_PERIODS) if each in fields), "month")
+        order = ["year", within, *(["day"] if within == "month" else []), "hour", "minute", "second"]
+        return [fields[each] for each in itertools.takewhile(fields.__contains__, order)]
+    for name in [name for name in list(free)[:1] if name in numbers and name.isdecimal()]:  # without a header
+        if _as_dates(numbers[name], name) and numbers[name].is_unique:
+            return [name] if _is_sorted(numbers[name]) else []
+    # By its name alone: what cannot be read is then an error, and not rows left in the wrong order.
+    plain = [name for name in free if folded(name) in _TIME_NAMES and free[name][:1000].is_unique]
+    return [
+        name for name in plain if name not in numbers or folded(name) not in ("time", "t") or _is_sorted(numbers[name])
+    ][:1]
+
+
+def _is_sorted(values: pd.Series) -> bool:
+    return values.is_monotonic_increasing or values.is_monotonic_decreasing
 
 
 def _irregularity(times: pd.Series) -> float:
@@ -137,37 +149,45 @@ def _read_column(table: Table, name: str, given: str | None, known: str | None) 
     column, place = table.column(name, "data.time"), f"{table.origin}: column {name!r}"
     if column.dtype.kind == "M":
         return column, None
-    if (
-        given is None and table.numeric_share(name) > 0.5
-        if column.dtype.kind != "O" or not _holds(column, dates.looks_like_date)
-        else False
-    ):
+    if given is None and not _holds(column, dates.looks_like_date) and table.numeric_share(name) > 0.5:
         numbers = column if column.dtype.kind in "iu" else pd.Series(table.numbers(name, "data.time"), column.index)
         if found := _as_dates(numbers, name):
             note(f"{place} is read as {found[1]}.")
             return found[0], None
         return numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers, None
     text = column.astype("str").str.strip()
+    if given is not None and column.dtype.kind in "iu":  # a leading zero was lost
+        text = text.str.zfill(text.str.len().max())
     if given is None and _holds(column, dates.CLOCK.fullmatch):
         text = "1970-01-01 " + text
     return _read_text(text, given, known, place)
 
 
+def _hours(values: np.ndarray) -> pd.TimedeltaIndex:
+    """Above 24 they are written like 0130."""
+    return pd.to_timedelta(values // 100 * 60 + values % 100 if np.nanmax(values) > 24 else 60 * values, unit="min")
+
+
 def _from_fields(table: Table, names: Sequence[str]) -> pd.Series:
     """By their names, or else in order from the year down."""
-    named = _fields_in(names)
-    fields = {"month": 1, "day": 1}
+    named, fields = _fields_in(names), {}
     for field, name in (named if len(named) == len(names) else dict(zip(_FIELDS, names, strict=False))).items():
         column = table.column(name, "data.time")
-        if field == "month" and table.numeric_share(name) < 0.5:
-            fields[field] = pd.to_datetime(
-                column.astype("str").str.strip().str[:3], format="%b", errors="coerce"
-            ).dt.month
-        else:
+        if table.numeric_share(name) >= 0.5:
             fields[field] = pd.Series(table.numbers(name, "data.time"), column.index)
+        elif field == "month":
+            fields[field] = pd.to_datetime(column.astype("str").str[:3], format="%b", errors="coerce").dt.month
+        else:  # like Q3
+            fields[field] = pd.to_numeric(column.astype("str").str.lstrip("QqWw"), errors="coerce")
     if "year" not in fields:
         raise DataError(f"data.time: {list(names)} has no year. List a date and a clock, or year, month, day, hour.")
-    return pd.to_datetime(pd.DataFrame(fields), errors="coerce")
+    week, yearday, hour = (fields.pop(each, None) for each in ("week", "yearday", "hour"))
+    month = 3 * fields.pop("quarter") - 2 if "quarter" in fields else 1
+    times = pd.to_datetime(pd.DataFrame({"month": month, "day": 1 if week is None else 4, **fields}), errors="coerce")
+    if week is not None:  # ISO weeks: the first is the one with 4 January
+        times += pd.to_timedelta(7 * (week - 1) - times.dt.day_of_week, unit="D")
+    times = times if yearday is None else times + pd.to_timedelta(yearday - 1, unit="D")
+    return times if hour is None else times + _hours(hour.to_numpy())
 
 
 def read_times(
@@ -188,19 +208,20 @@ def read_times(
         times, order = _read_column(table, names[0], given, known)
         if rest and times.dtype.kind != "M":
             times = _from_fields(table, names)
-        else:
-            for name, unit in zip(names[1:], ("h", "min", "s"), strict=False):
+        elif rest:
+            times = times + _hours(table.numbers(names[1], "data.time"))
+            for name, unit in zip(names[2:], ("min", "s"), strict=False):
                 times = times + pd.to_timedelta(table.numbers(name, "data.time"), unit=unit)
     for at in np.flatnonzero(times.isna())[:1]:
         text = " ".join(str(each.iloc[at]) for each in (first, *rest) if not pd.isna(each.iloc[at])).strip()
+        fault = f"cannot read {text!r} as a time. Correct it, or set data.time_format, like '%d/%m/%Y %H:%M'"
+        fault = fault if text else "the time is empty. Fill it in, or remove the row"
         raise DataError(
-            f"{table.place(at)}: column {names[0]!r}: cannot read {repr(text) if text else 'an empty cell'} as a time. "
-            "Correct it, or set data.time_format, like '%d/%m/%Y %H:%M'."
+            f"{table.place(at)}: column {names[0]!r}: {fault}. With data.time: [], rows are taken in the file's order."
         )
     index = pd.Index(times)
-    return index.as_unit("us") if isinstance(index, pd.DatetimeIndex) and not index.nanosecond[
-        :1000
-    ].any() else index, order
+    in_microseconds = isinstance(index, pd.DatetimeIndex) and not index[:1000].nanosecond.any()
+    return index.as_unit("us") if in_microseconds else index, order
 
 
 def time_name(names: Sequence[str]) -> str | None:
