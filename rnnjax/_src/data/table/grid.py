@@ -134,7 +134,7 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     block = [at for at in block if headlike[at] or (kinds[at, 0] == TEXT and cells[at] == 1)]
     if not any(headlike[block]):
         return Outline(None, columns, first, [])
-    first = next((at for at in range(block[-1] + 1, first) if cells[at] and at not in filled and width == 1), first)
+    first = next((at for at in range(block[-1] + 1, first) if cells[at] == width and at not in filled), first)
     longest = max(
         width, *(len(_aligned(rows[at], columns)) for at in block)
     )  # rows may leave their last, empty cells out

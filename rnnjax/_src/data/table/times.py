@@ -40,6 +40,27 @@ def _holds(column: pd.Series, test: Callable[[str], object]) -> bool:
     return bool(sample) and sum(bool(test(each)) for each in sample) > 0.8 * len(sample)
 
 
+def _as_other_digits(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
+    """Like 31012021, 210131 or 2015.01, in a column that is called a date."""
+    whole, width = (numbers.dropna() % 1 == 0).all(), len(str(int(numbers.max())))
+    patterns = {
+        (True, 8): ("%d%m%Y", "%m%d%Y"),
+        (True, 7): ("%d%m%Y", "%m%d%Y"),
+        (True, 6): ("%y%m%d", "%d%m%y"),
+        (False, 4): ("%Y.%m",),
+    }
+    text = numbers.map((f"{{:0{width + width % 2}.0f}}" if whole else "{:.2f}").format)
+    tried = {each: pd.to_datetime(text, format=each, errors="coerce") for each in patterns.get((whole, width), ())}
+    found = sorted(
+        (_irregularity(each.dropna()), key) for key, each in tried.items() if each.count() == numbers.count()
+    )
+    if found[1:] and found[0][0] >= found[1][0] / 2:
+        raise DataError(
+            f"column {name!r}: its dates can be read in two ways. Set data.time_format to {found[0][1]!r} or {found[1][1]!r}."
+        )
+    return (tried[found[0][1]], f"dates written {found[0][1]}") if found else None
+
+
 def _as_dates(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
     """Numbers that stand for dates, and how."""
     low, high = numbers.min(), numbers.max()
@@ -50,6 +71,8 @@ def _as_dates(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | None:
         parsed = pd.to_datetime(numbers.astype("Int64").astype("str"), format=pattern, errors="coerce")
         if parsed.count() == numbers.count() and len(str(int(high))) == len(str(int(low))):
             return parsed, f"dates written {pattern}"
+    if re.search("date|datum", folded(name)) and (found := _as_other_digits(numbers, name)):
+        return found
     for unit, factor in _EPOCH_UNITS.items():
         if _EPOCH_SECONDS[0] <= low / factor <= high / factor <= _EPOCH_SECONDS[1]:
             return pd.to_datetime(numbers, unit=unit).dt.round("us"), f"Unix time in {unit}"
@@ -82,8 +105,9 @@ def find_time_columns(table: Table, taken: Collection[str | None]) -> list[str]:
     numbers = {name: column[:1000].dropna() for name, column in free.items() if column.dtype.kind in "fiu"}
     if dated := [name for name, each in free.items() if each.dtype.kind == "M" or _holds(each, dates.looks_like_date)]:
         return _with_clock(next((name for name in dated if free[name][:1000].nunique() > 1), dated[0]), free)
-    for name in (name for name in called if name in numbers and _as_dates(numbers[name], name)):
-        return _with_clock(name, free)
+    for name in (name for name in called if name in numbers):
+        if (re.search("date|datum", folded(name)) and numbers[name].min() > 10_000) or _as_dates(numbers[name], name):
+            return _with_clock(name, free)
     fields = _fields_in(free)
     if "year" in fields:
         within = next((each for each in ("month", *_PERIODS) if each in fields), "month")
