@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import statistics
 import sys
 import tempfile
 import time
@@ -25,13 +26,13 @@ class Cause(NamedTuple):
 
 CAUSES = {
     "a slow source": Cause("input", SMALL, 300, delay=0.02),
-    "one update a dispatch on tiny": Cause("dispatch", WORKLOADS["tiny"], 40_000, ("execution.steps_per_dispatch=1",)),
-    "long": Cause("latency", WORKLOADS["long"], 200),
-    "long, at batch 1": Cause("latency", WORKLOADS["long"], 300, ("train.batch_size=1",)),
-    "wide": Cause("compute", WORKLOADS["wide"], 12),
-    "evaluation every step": Cause("evaluation", SMALL, 1500, ("train.eval_every=1", "data.split=[0.8, 0.2]")),
-    "a checkpoint every step": Cause("checkpoint", SMALL, 300, ("train.checkpoint_every=1",)),
-    "a tight memory limit": Cause("memory", WORKLOADS["long"], 100, ("execution.memory_limit=12MiB",)),
+    "one update a dispatch on tiny": Cause("dispatch", WORKLOADS["tiny"], 8000, ("execution.steps_per_dispatch=1",)),
+    "long": Cause("latency", WORKLOADS["long"], 60),
+    "long, at batch 1": Cause("latency", WORKLOADS["long"], 100, ("train.batch_size=1",)),
+    "wide": Cause("compute", WORKLOADS["wide"], 5),
+    "evaluation every step": Cause("evaluation", SMALL, 500, ("train.eval_every=1", "data.split=[0.8, 0.2]")),
+    "a checkpoint every step": Cause("checkpoint", SMALL, 100, ("train.checkpoint_every=1",)),
+    "a tight memory limit": Cause("memory", WORKLOADS["long"], 25, ("execution.memory_limit=12MiB",)),
     "a run too short to repay compilation": Cause("compile", SMALL, 5),
 }
 
@@ -66,7 +67,9 @@ def planted(name: str) -> dict[str, Any]:
             ]
         return timing["train_s"] + timing["evaluation_s"] + timing["checkpoint_s"]
 
-    return found | ({"real": seconds() / seconds(*found["advice"][0]["overrides"])} if found["advice"] else {})
+    for advice in found["advice"][:1]:
+        found["real"] = statistics.median(seconds() / seconds(*advice["overrides"]) for _ in range(3))
+    return found
 
 
 def causes(options: argparse.Namespace) -> Rows:

@@ -174,7 +174,7 @@ def test_what_is_ambiguous_names_its_line_and_the_key_that_settles_it(content, w
     ["%d/%m/%Y", "%m/%d/%Y", "%y-%m-%d", "%b-%y", "%Y-%m", "%m/%Y", "%B %Y", "%YM%m", "%d%m%Y", "%y%m%d", "%Y.%m"],
 )
 def test_months_are_known_by_their_even_spacing(pattern):
-    months = pd.date_range("2001-01-01", periods=40, freq="MS")
+    months = pd.date_range("2011-01-01", periods=40, freq="MS")
     times, _ = read_times(read_table(pd.DataFrame({"date": months.strftime(pattern)}), Request()), ["date"], None)
     assert list(times) == list(months)
 

@@ -135,6 +135,8 @@ def _run(command: str, arguments: argparse.Namespace, owns_process: bool) -> int
                 from rnnjax._src.ops.native import build_meanwhile
 
                 build_meanwhile()
+            if owns_process and command == "sweep":  # or this process would take most of a worker's GPU
+                os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
             from rnnjax._src.cli.commands import run_command
 
             output = run_command(command, arguments)

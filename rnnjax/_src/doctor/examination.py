@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,7 @@ class Examination:
         self._config, self._changed, self._job, self._module = config, changed, job, module
         self._deadline = time.monotonic() + BUDGET_SECONDS
         self._subject = Subject(job, config.execution, raced=True, readings=True)
+        self._best = 1.0  # a speed-up that may be the top advice is measured with more care
         self._first_compile_s = self._subject.programs.compile_s
 
     def _like(self, job: Job, **execution: Any) -> Subject | None:
@@ -109,12 +111,24 @@ class Examination:
         after = dataclasses.replace(timings, schedule=_schedule(job), update=update, source=source)
         if timings.running / after.running < 1.05:
             return timings.running / after.running
-        if not same_program and timings.totals()["evaluation"] > 0.05 * after.running:
-            after = dataclasses.replace(after, evaluation=subject.evaluation_seconds()[0])
-        if timings.update < 0.5:  # both again, since a machine's speed drifts
-            after = dataclasses.replace(after, update=math.sqrt(after.update * subject.update_seconds()))
-            timings = dataclasses.replace(timings, update=math.sqrt(timings.update * before.update_seconds()))
-        return timings.running / after.running
+        validates = timings.totals()["evaluation"] > 0.05 * min(after.running, timings.running)
+
+        def in_turn() -> float:
+            """Side by side, since a machine's speed drifts."""
+            old = dataclasses.replace(timings, update=before.update_seconds())
+            new = dataclasses.replace(after, update=subject.update_seconds())
+            if validates:
+                old = dataclasses.replace(old, evaluation=before.evaluation_seconds()[0])
+                new = dataclasses.replace(
+                    new, evaluation=old.evaluation if same_program else subject.evaluation_seconds()[0]
+                )
+            return old.running / new.running
+
+        found = [timings.running / after.running]
+        rounds = 3 if found[0] >= self._best and timings.update < 0.5 else 1
+        found = [in_turn() for _ in range(rounds)] if timings.update < 3 else found
+        self._best = max(self._best, speedup := statistics.median(found))
+        return speedup
 
     def _tried(self, timings: Timings) -> tuple[list[dict[str, Any]], list[str]]:
         tried: list[dict[str, Any]] = []

@@ -76,7 +76,7 @@ class Subject:
         return self._rough if self._rough > max(1.6 * seconds, DISPATCH_SECONDS) else None
 
     def _updates(self, most: int) -> int:
-        return max(min(most, int(DISPATCH_SECONDS / self._rough)), 1)
+        return max(min(most, self.programs.capacity(self.job), int(DISPATCH_SECONDS / self._rough)), 1)
 
     def _pace(self, loads: Iterable[Placed], drained_every: int = 0) -> float:
         """Seconds an update, dispatched as the trainer does it. The first dispatch does not count."""

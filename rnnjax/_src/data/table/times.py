@@ -56,7 +56,8 @@ def _as_other_digits(numbers: pd.Series, name: str) -> tuple[pd.Series, str] | N
     )
     if found[1:] and found[0][0] >= found[1][0] / 2:
         raise DataError(
-            f"column {name!r}: its dates can be read in two ways. Set data.time_format to {found[0][1]!r} or {found[1][1]!r}."
+            f"column {name!r}: its dates can be read in two ways. "
+            f"Set data.time_format to {found[0][1]!r} or {found[1][1]!r}."
         )
     return (tried[found[0][1]], f"dates written {found[0][1]}") if found else None
 
