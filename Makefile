@@ -11,7 +11,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from helpers import ROOT, config, hourly, sequences, start
 
 import rnnjax
 from rnnjax._src.cli.main import main
-from rnnjax._src.cli.printing import to_csv
+from rnnjax._src.report.spreadsheet import to_csv
 
 
 @pytest.fixture

@@ -98,12 +98,12 @@ def test_a_corpus_is_the_same_in_any_blocks_and_however_it_is_saved(tmp_path, mo
 
 
 def test_text_that_is_not_utf8_is_named_by_line_unless_read_as_bytes(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"fine\nna\xefve\xff\n")
+    (tmp_path / "a.txt").write_bytes(b"fine\n\xcc\xee\xf1\xea\xe2\xe0\n")
     with pytest.raises(DataError, match=r"a.txt:2: this is not UTF-8"):
         prepare_corpus(tmp_path / "a.txt")
     assert (
         bytes(prepare_corpus(tmp_path / "a.txt", tokenizer="byte").splits["train"].arrays["tokens"][1:-1].tolist())
-        == b"fine\nna\xefve\xff\n"
+        == b"fine\n\xcc\xee\xf1\xea\xe2\xe0\n"
     )
 
 

@@ -186,6 +186,7 @@ def test_four_devices_equal_one_and_the_run_reloads(layer, tmp_path):
     np.testing.assert_array_equal(rnnjax.load(tmp_path).predict(sequences()["x"]), one.predict(sequences()["x"]))
 
 
+@pytest.mark.slow
 def test_residual_blocks_make_a_deep_stack_learn():
     def loss(residual):
         model = [{"type": "mingru", "size": 8, "layers": 8, "residual": residual}]

@@ -61,7 +61,8 @@ def test_a_dict_may_hold_tuples_paths_and_numpy_numbers_and_is_left_as_it_was():
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_config_is_valid_and_survives_being_saved(load, path):
     config = Config.load(path)
-    assert load(dump_yaml(config.model_dump())) == config == Config.load(config)
+    assert load(dump_yaml(config.model_dump())) == config.model_copy(update={"sweep": None})  # a run stores no sweep
+    assert Config.load(config) == config
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def trained(sections, data, **execution):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (at in (1, 4))) for at, case in enumerate(CASES)]
+)
 def test_chunks_of_time_change_results_by_rounding_only(case, tmp_path):
     sections, data = CASES[case]
     if isinstance(data, str):
@@ -113,7 +115,7 @@ def test_a_large_batch_is_accumulated_within_the_limit_and_predicts_within_it():
 def test_when_nothing_fits_the_error_says_what_needs_how_much_and_its_remedy_works(tmp_path):
     settings = config(model=[{"type": "lstm", "size": 200}], train={"steps": 1})
     with pytest.raises(
-        rnnjax.ConfigError, match=r"(?s)parameters +638 KiB.*optimizer state +1.25 MiB.*adagrad"
+        rnnjax.ConfigError, match=r"(?s)parameters +638 KiB.*optimizer state +1.25 MiB.*total.*What would help"
     ) as caught:
         rnnjax.train(settings, data=RAGGED, out=tmp_path / "run", overrides=["execution.memory_limit=1MiB"])
     assert not list(tmp_path.iterdir())

@@ -121,7 +121,7 @@ def test_beside_a_gpu_the_cpu_is_taken_only_when_measured_faster(timed, monkeypa
     assert "unrolled + CUDA graphs on gpu" in [plan.label for plan in chooser.candidates()]
     assert chooser.choose().device == device
     monkeypatch.setitem(dispatch.KERNELS, "cudnn", dispatch.KERNELS["scan"])
-    assert planner_for(10, [gpu], execution={"mesh": {}}).choose().label == "cudnn on gpu"
+    assert planner_for(10, [gpu], execution={"mesh": {}}).choose().label == "scan on gpu"  # cuDNN must win a race
     captured = planner_for(10, [gpu], execution={"cuda_graphs": True}).candidates()
     assert all(plan.cuda_graphs and plan.kernel != "cudnn" for plan in captured)
     assert planner_for(LONG, [gpu], execution={"mesh": {}, "device": "gpu"}).choose().device == "gpu"

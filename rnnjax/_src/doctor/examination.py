@@ -165,7 +165,7 @@ class Examination:
                 overrides = [f"sweep.space.seed={{int: [0, {FUSED_TRIALS - 1}]}}", "sweep.sampler=grid"]
                 return {
                     "overrides": overrides,
-                    "speedup": round(FUSED_TRIALS * timings.update / seconds, 2),
+                    "speedup": round(FUSED_TRIALS * timings.long_dispatches / seconds, 2),
                     "changes_results": True,
                 }
         return None
@@ -204,7 +204,9 @@ class Examination:
             if time.monotonic() > deadline:
                 break
         if "optimizer" in parts:
-            parts["backward"] = max(timings.resident - parts["forward"] - parts["optimizer"], 0)
+            rest = timings.resident - parts["forward"] - parts["optimizer"]
+            # Alone, the parts of a tiny update can each take longer than all of it.
+            parts["backward"] = rest if rest > 0 else max(sum(layers.values()) - parts["forward"], 0)
         return {name: 1e3 * each for name, each in parts.items()}, {name: 1e3 * each for name, each in layers.items()}
 
     def findings(self) -> dict[str, Any]:

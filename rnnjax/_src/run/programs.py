@@ -164,11 +164,15 @@ class Programs:
     def init(self, job: Job) -> State:
         """Each device computes only its own shards."""
         feed, homes = self.training_feed(job), self._state_homes()
-        init = self._for_each_trial(self.learner(feed.examples.layout).init, (0, None))
+        whole = self._for_each_trial(self.learner(feed.examples.layout).init, (0, None))
         args = self.placement.put((self._hyper(job), job.parts.network.given()))
+
+        def init(*args: Any) -> State:
+            return jax.tree.map(Home.stored, homes, whole(*args))
+
         state = self._compile(
             "init",
-            lambda *args: jax.tree.map(Home.stored, homes, init(*args)),
+            init,
             args,
             (REPLICATED, REPLICATED),
             jax.tree.map(lambda home: home.spec, homes),
@@ -176,7 +180,7 @@ class Programs:
         )(*args)
         if (table := self.homes.table) and table.home == "host":
             with jax.default_device(find_devices("cpu")[0]):
-                state.params[table.name] = np.array(jax.jit(lambda hyper: init(hyper).params[table.name])(job.hyper))
+                state.params[table.name] = np.array(jax.jit(lambda hyper: whole(hyper).params[table.name])(job.hyper))
             moments = {name: home for name, home in self.homes.optimizer.items() if home.on_host}
             state.optimizer.update({name: np.zeros(home.shape, home.dtype) for name, home in moments.items()})
         return state._replace(carry=self.placement.put(self.blank_carry(feed), ROWS))

@@ -28,7 +28,7 @@ MIN_SHARDED_SECONDS = 2e-3
 MAX_EVAL_BATCH = {"cpu": 256, "gpu": 4096}
 _LIKELIEST_FIRST = {
     "cpu": ("fused", "scan", "sequential", "chunked", "associative", "wavefront", "paired", "unrolled", "autodiff"),
-    "gpu": ("cudnn", "chunked", "associative", "wavefront", "paired", "unrolled", "scan", "sequential", "autodiff"),
+    "gpu": ("chunked", "associative", "wavefront", "paired", "unrolled", "scan", "cudnn", "sequential", "autodiff"),
 }
 
 
@@ -123,17 +123,14 @@ class Rules:
     def candidates(self) -> Iterator[Plan]:
         """The rule's plan, then the rest, likeliest first. Keys that the user has set stay as they are."""
         if self.platform == "gpu":  # these launch far fewer GPU kernels than a loop over time
-            first = ("persistent", "cudnn", "associative")
-            yield self.plan(first)
-            if self.execution.cuda_graphs == "auto" and self.execution.kernel != "cudnn":
-                yield self.plan(first, cuda_graphs=True)
+            yield self.plan(("persistent", "associative"))
         yield self.plan()
         if self.platform == "cpu":
             yield from (self.plan(tile_scale=scale) for scale in (0.5, 4))
-        for name in _LIKELIEST_FIRST.get(self.platform, _LIKELIEST_FIRST["gpu"]):
-            if self.platform == "gpu" and self.execution.cuda_graphs == "auto" and self.execution.kernel != "cudnn":
-                yield self.plan([name], cuda_graphs=True)
-            yield self.plan([name])
+        names = _LIKELIEST_FIRST.get(self.platform, _LIKELIEST_FIRST["gpu"])
+        yield from (self.plan([name]) for name in names)
+        if self.platform == "gpu" and self.execution.cuda_graphs == "auto" and self.execution.kernel != "cudnn":
+            yield from (self.plan([name], cuda_graphs=True) for name in names)  # last: on an H200 they gain nothing
 
     def _kernel(self, layer: str, problem: Problem, prefer: Sequence[str]) -> str:
         for name in prefer if self.execution.kernel == "auto" else ():
