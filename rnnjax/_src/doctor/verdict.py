@@ -120,7 +120,8 @@ def sentence(timings: Timings, ceiling_share: float, sequential_steps: int) -> s
         "checkpoint": f"checkpoints: saving takes {share} of the time",
     }[name]
     card = {"compute": "would help", "memory": "would help if it had more memory"}.get(name, "would help little")
-    return f"This run is bound by {cause}. It reaches {100 * ceiling_share:.{0 if ceiling_share >= 0.1 else 2}f}% of the matmul ceiling, and a faster card {card}."
+    reached = format(ceiling_share, ".0%" if ceiling_share >= 0.1 else ".2%")
+    return f"This run is bound by {cause}. It reaches {reached} of the matmul ceiling, and a faster card {card}."
 
 
 def ranked_advice(tried: list[dict[str, Any]], timings: Timings) -> list[dict[str, Any]]:

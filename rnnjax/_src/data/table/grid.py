@@ -92,7 +92,7 @@ def find_outline(rows: Sequence[Row], wanted: Collection[str], header: int | Non
     filled = np.flatnonzero((kinds != EMPTY).any(1))
     if not len(filled):
         return Outline(None, kinds[0], len(rows), [])
-    content = [at for at in filled if is_content(rows[at])] or filled
+    content = [at for at in filled.tolist() if is_content(rows[at])] or filled.tolist()
     body = kinds[content[max(len(content) // 3, min(len(content) - 1, 1)) :]]
     counts = np.stack([(body == kind).sum(0) for kind in (NUMBER, DATE, TEXT)])
     columns = np.where(counts.any(0), 1 + counts.argmax(0), EMPTY)
