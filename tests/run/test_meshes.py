@@ -108,8 +108,10 @@ def test_a_signal_to_one_process_saves_and_the_death_of_one_ends_the_other(tmp_p
         with two_processes(
             tmp_path, "train.steps=1000000", "train.checkpoint_every=20", "train.eval_every=20"
         ) as processes:
+            deadline = time.monotonic() + 180
             while max(checkpoints.saved_steps(tmp_path / "run" / "checkpoints"), default=0) <= saved:
                 assert processes[0].poll() is None, ended(processes)
+                assert time.monotonic() < deadline, "the processes wait for each other"
                 time.sleep(0.01)
             processes[1].send_signal(sent)
             statuses, outputs = ended(processes)

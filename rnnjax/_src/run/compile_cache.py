@@ -15,7 +15,8 @@ from rnnjax._src.spec.cache import cache_dir
 @contextlib.contextmanager
 def persistent_compilation() -> Iterator[None]:
     """A cache that the user has set up is left as it is."""
-    if jax.config.values["jax_compilation_cache_dir"]:
+    # Only process 0 writes to the cache, and with jax 0.12 a program from there deadlocks beside a fresh one.
+    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
         yield
         return
     # Machines that share a home folder must not run code compiled for another CPU.
