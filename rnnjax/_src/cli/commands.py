@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from rnnjax._src.cli.printing import score_table
-from rnnjax._src.doctor.doctor import doctor
 from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.run import team
 from rnnjax._src.run.devices import split_cores
@@ -60,6 +59,8 @@ def _sweep(arguments: Namespace) -> Result:
 
 
 def _doctor(arguments: Namespace) -> Result:
+    from rnnjax._src.doctor.doctor import doctor
+
     diagnosis = doctor(arguments.config, overrides=arguments.overrides)
     return diagnosis.summary, str(diagnosis)
 
