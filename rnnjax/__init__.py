@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rnnjax._src.nn.layer import Layer
     from rnnjax._src.nn.rnn import RNN
     from rnnjax._src.run.config import Config
+    from rnnjax._src.run.inspection import Inspection
     from rnnjax._src.run.register import register
     from rnnjax._src.run.run import Run, load
     from rnnjax._src.run.train import train
@@ -25,6 +26,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Diagnosis",
+    "Inspection",
     "Layer",
     "LinearCell",
     "RnnjaxError",
@@ -46,6 +48,7 @@ _HOMES = {
     "Layer": "nn.layer",
     "RNN": "nn.rnn",
     "Config": "run.config",
+    "Inspection": "run.inspection",
     "Run": "run.run",
     "load": "run.run",
     "register": "run.register",

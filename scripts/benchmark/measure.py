@@ -68,7 +68,7 @@ def trainer(workload: str, cell: str, seconds: float, as_command: bool = False, 
 
 @functools.lru_cache(maxsize=1)
 def _warm_candidate(workload: str, cell: str, **options: Any) -> tuple[Any, Any]:
-    from rnnjax._src.run.assembly import build_job
+    from rnnjax._src.run.assembly import build_job, prepare_data
     from rnnjax._src.run.compile_cache import persistent_compilation
     from rnnjax._src.run.config import Config
     from rnnjax._src.run.devices import find_devices
@@ -77,7 +77,7 @@ def _warm_candidate(workload: str, cell: str, **options: Any) -> tuple[Any, Any]
 
     shape = Workload.named(workload)
     config = Config.load(shape.config(cell, 1000, mesh={"data": 1}, **options))
-    job = build_job(config, shape.data())
+    job = build_job(config, prepare_data(config, shape.data()))
     programs = Programs(job.parts, Planner(job, config.execution, find_devices(config.execution.device)).rules.plan())
     with persistent_compilation():
         time_plan(job, programs, 1, samples=1)
@@ -101,13 +101,13 @@ def candidate(workload: str, cell: str, seconds: float, **options: Any) -> Resul
 
 
 def _planned(config: dict[str, Any], data: Any) -> tuple[Any, Any]:
-    from rnnjax._src.run.assembly import build_job
+    from rnnjax._src.run.assembly import build_job, prepare_data
     from rnnjax._src.run.config import Config
     from rnnjax._src.run.devices import find_devices
     from rnnjax._src.run.planner import Planner
 
     settings = Config.load(config)
-    job = build_job(settings, data)
+    job = build_job(settings, prepare_data(settings, data))
     planner = Planner(job, settings.execution, find_devices("auto"))
     return job, planner.programs(planner.choose())
 

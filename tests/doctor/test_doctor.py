@@ -15,7 +15,7 @@ from rnnjax._src.cli.main import main
 from rnnjax._src.doctor import experiments
 from rnnjax._src.ops import native
 from rnnjax._src.run import nvml
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import read_config
 from rnnjax._src.run.watch import Watch
 
@@ -43,7 +43,10 @@ def test_every_experiment_runs_and_every_remedy_is_a_valid_config(monkeypatch, t
 def test_no_experiment_asks_for_more_updates_than_a_dispatch_holds(monkeypatch):
     monkeypatch.setattr(experiments, "SAMPLE_SECONDS", 0.01)
     settings = read_config(config(execution={"steps_per_dispatch": 2}), (), DATA)
-    assert experiments.Subject(build_job(settings, DATA), settings.execution).update_seconds(1000) > 0
+    assert (
+        experiments.Subject(build_job(settings, prepare_data(settings, DATA)), settings.execution).update_seconds(1000)
+        > 0
+    )
 
 
 def test_a_run_that_cannot_fit_is_bound_by_memory():

@@ -6,7 +6,7 @@ from helpers import assert_same_params, config, sequences
 import rnnjax
 from rnnjax._src.engine.step import Learner
 from rnnjax._src.nn.layer import Context
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import read_config
 
 DROPPING = [
@@ -77,7 +77,9 @@ def test_training_matches_pytorch_through_a_padded_last_batch():
 def test_the_step_vmaps_over_traced_hyper_parameters():
     trials = [["seed=1", "optimizer.lr=0.1"], ["seed=2", "optimizer.clip_norm=0.01", "model.dropout.rate=0.6"]]
     settings = config(model=DROPPING, optimizer={"type": "sgd", "clip_norm": 1.0})
-    jobs = [build_job(read_config(settings, overrides, DATA), DATA) for overrides in trials]
+    jobs = [
+        build_job(each, prepare_data(each, DATA)) for each in [read_config(settings, more, DATA) for more in trials]
+    ]
     parts, examples = jobs[0].parts, jobs[0].dataset.splits["train"]
     learner = Learner(parts.network, parts.task, parts.optimizer, examples.layout, Context())
 

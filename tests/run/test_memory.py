@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same_params, config, hourly, sentences, sequences
 
 import rnnjax
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import read_config
 from rnnjax._src.run.devices import container_room
 from rnnjax._src.run.planner import Planner
@@ -76,7 +76,7 @@ def test_chunks_of_time_change_results_by_rounding_only(case, tmp_path):
 
 def planned(settings, data):
     settings = read_config(settings, [], data)
-    job = build_job(settings, data)
+    job = build_job(settings, prepare_data(settings, data))
     planner = Planner(job, settings.execution, jax.devices())
     return job, planner.programs(planner.choose())
 

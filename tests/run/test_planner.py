@@ -11,7 +11,7 @@ from helpers import config, sequences
 import rnnjax
 from rnnjax._src.ops import dispatch, native
 from rnnjax._src.run import devices, planner
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import read_config
 from rnnjax._src.run.race import Race
 
@@ -37,7 +37,9 @@ def timed(tmp_path, monkeypatch):
 
 def planner_for(steps, found=None, data=DATA, **sections):
     settings = read_config(config(**sections), [f"train.steps={steps}"], data)
-    return planner.Planner(build_job(settings, data), settings.execution, found or jax.devices())
+    return planner.Planner(
+        build_job(settings, prepare_data(settings, data)), settings.execution, found or jax.devices()
+    )
 
 
 def test_a_short_run_follows_the_rule_and_times_nothing(timed):

@@ -4,7 +4,7 @@ import gpu_check
 import pytest
 from benchmark.workloads import Workload
 
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import Config
 from rnnjax._src.run.cost import trace_cost
 
@@ -12,7 +12,7 @@ from rnnjax._src.run.cost import trace_cost
 @pytest.mark.parametrize("cell, gates", [("lstm", 4), ("gru", 3)])
 def test_the_flop_count_agrees_with_the_traced_model(cell, gates):
     workload = Workload.named("2x5x3x8x8x4")
-    job = build_job(Config.load(workload.config(cell, 1)), workload.data())
+    job = build_job(settings := Config.load(workload.config(cell, 1)), prepare_data(settings, workload.data()))
     data_gradient, head = 2 * 2 * 5 * 3 * gates * 8, 2 * 6 * 4
     assert 2 * trace_cost(job.parts, job.dataset.splits["train"]).flops == workload.flops(cell) + data_gradient + head
 

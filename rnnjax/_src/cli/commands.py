@@ -4,6 +4,7 @@ import importlib
 import io
 import itertools
 import json
+import os
 import shlex
 import sys
 from argparse import Namespace
@@ -15,11 +16,12 @@ import numpy as np
 from rnnjax._src.cli.printing import score_table
 from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.run import team
+from rnnjax._src.run.config import Config
 from rnnjax._src.run.devices import split_cores
 from rnnjax._src.run.run import load
 from rnnjax._src.run.train import train
 from rnnjax._src.spec.errors import ConfigError
-from rnnjax._src.spec.files import write_atomically
+from rnnjax._src.spec.files import write_output
 from rnnjax._src.spec.notes import printable
 
 Result = tuple[dict[str, Any], str]
@@ -44,7 +46,9 @@ def _train(arguments: Namespace) -> Result:
         f"Trained {summary['steps']:,} steps on {summary['device']} at {timing['step_ms']:.3g} ms a step "
         f"(compiling took {timing['compile_s']:.1f} s). The weights of step {summary['best_step']:,} are in {out}."
     )
-    return summary, f"{headline}\n{score_table(summary)}\n{summary['verdict']} See {Path(out, 'report.html')}."
+    said = sys.stderr.isatty() and os.isatty(1)  # the log has just shown it on the same screen
+    closing = f"{'' if said else summary['verdict'] + ' '}See {Path(out, 'report.html')}."
+    return summary, f"{headline}\n{score_table(summary)}\n{closing}"
 
 
 def _sweep(arguments: Namespace) -> Result:
@@ -107,14 +111,7 @@ def _predict(arguments: Namespace) -> Result:
         content.write("".join(" ".join(text.splitlines()) + "\n" for text in predicted.ravel()).encode())
     else:
         content.write(to_csv(result).encode())
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        if output.is_symlink() or (output.exists() and not output.is_file()):  # a rename would replace /dev/stdout
-            output.write_bytes(content.getvalue())
-        else:
-            write_atomically(output, content.getvalue())
-    except OSError as error:
-        raise ConfigError(f"-o {output}: cannot write it: {error.strerror}. Choose another place.") from None
+    write_output(output, content.getvalue())
     return {"rows": len(result), "output": str(output)}, f"Wrote {len(result):,} rows to {output}."
 
 
@@ -122,6 +119,23 @@ def _generate(arguments: Namespace) -> Result:
     options = {name: getattr(arguments, name) for name in ("length", "temperature", "top_k", "top_p", "seed")}
     text = load(arguments.run).generate(arguments.prompt, **options)
     return {"prompt": arguments.prompt, "text": text}, printable(text)
+
+
+def _export(arguments: Namespace) -> Result:
+    options = {name: getattr(arguments, name) for name in ("format", "state", "lengths", "probabilities", "quantiles")}
+    done = load(arguments.run).export(arguments.output, **options)
+    lines = [
+        f"  {side[:-4]:<4}{name}: {each['dtype']} [{', '.join(map(str, each['shape']))}]"
+        for side in ("inputs", "outputs")
+        for name, each in done.get(side, {}).items()
+    ]
+    lines += [f"  {key.replace('_', ' ')}: {done[key]}" for key in ("features", "future_features") if key in done]
+    return done, printable("\n".join([f"Wrote {done['output']}.", *lines]))
+
+
+def _schema(arguments: Namespace) -> Result:
+    schema = Config.model_json_schema()
+    return schema, json.dumps(schema, indent=1)
 
 
 def _import(name: str) -> None:
@@ -150,6 +164,8 @@ _COMMANDS = {
     "eval": _evaluate,
     "predict": _predict,
     "generate": _generate,
+    "export": _export,
+    "schema": _schema,
 }
 
 

@@ -76,6 +76,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     generate.add_argument("--top-k", metavar="K", type=int, help="draw from the K likeliest tokens")
     generate.add_argument("--top-p", metavar="P", type=float, help="draw from the fewest tokens that hold this share")
     generate.add_argument("--seed", metavar="N", type=int, default=0)
+
+    export = command("export", "write a run's model for another runtime")
+    export.add_argument("run", metavar="DIR")
+    export.add_argument("--format", choices=("onnx", "stablehlo", "safetensors"), help="default: as OUT's suffix says")
+    export.add_argument("-o", "--output", metavar="OUT", required=True, help="StableHLO is text if it ends in .mlir")
+    export.add_argument("--state", action="store_true", help="take and give the state, to read a sequence in pieces")
+    export.add_argument("--lengths", action="store_true", help="take the length of each padded sequence")
+    export.add_argument("--probabilities", action="store_true", help="give those in place of the label")
+    export.add_argument("--quantiles", action="store_true", help="give those in place of the median")
+    command("schema", "print the JSON Schema of configs, for an editor")
     return parser, dict(subparsers.choices)
 
 
@@ -150,4 +160,13 @@ def _run(command: str, arguments: argparse.Namespace, owns_process: bool) -> int
     except BrokenPipeError:  # as under `| head`
         with contextlib.suppress(OSError):
             sys.stdout.close()
+    except (OSError, MemoryError) as error:
+        place = getattr(error, "filename", None)
+        reason = getattr(error, "strerror", None) or str(error) or "out of memory"
+        print(printable(f"error: {f'{place}: ' * bool(place)}{reason}. Mend that, then try again."), file=sys.stderr)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            return FAILED
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again at exit, with a traceback
+        return FAILED
     return 0

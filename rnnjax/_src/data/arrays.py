@@ -23,7 +23,7 @@ _NAMES = ("x", "y", "lengths")
 @SOURCES.add("arrays")
 class ArraysSpec(SequenceSpec):
     # For a grain dataset or an iterator.
-    sample: Count = 1000  # examples from which scales and classes are taken
+    sample: Count | None = None  # examples from which scales and classes are taken
     max_length: Count | None = None  # the longest in the sample by default
     batched: bool | None = None
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rnnjax._src.data.arrays import ArraysSpec
 
 _ORIGIN = "the data"
-_SAMPLED_BATCHES = 32
+_SAMPLED, _SAMPLED_BATCHES = 1000, 32
 _MOST_INDEXED = 10**8  # a longer dataset is taken to be endless: repeat().batch(n) has a length, of 2**63 / n
 _READ_AHEAD = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
 
@@ -121,10 +121,8 @@ class _InOrder:
         self.sample = list(itertools.islice(self._rest, 1))
         self.batched = bool(self.sample) and _is_batch(self.sample[0]) if spec.batched is None else spec.batched
         each = len(self.sample[0]["x"]) if self.sample and self.batched else 1
-        wanted = min(
-            -(-spec.sample // each),
-            _SAMPLED_BATCHES if self.batched and "sample" not in spec.model_fields_set else spec.sample,
-        )
+        wanted = -(-(spec.sample or _SAMPLED) // each)
+        wanted = min(wanted, _SAMPLED_BATCHES) if self.batched and spec.sample is None else wanted
         self.sample += itertools.islice(self._rest, wanted - 1)
         self.replayed = True
 
@@ -141,12 +139,12 @@ class _ByIndex:
         self._source, self._seed = source, spec.seed if spec.shuffle else None
         assigned = splits.by_label(spec.split_by, shares, np.empty(len(source)), False, "elements", spec.seed)
         self.places = {split: np.flatnonzero(assigned == splits.SPLITS.index(split)) for split in shares}
-        train = self.places["train"]
-        shuffled = train[permute(np.arange(min(len(train), spec.sample)), len(train), spec.seed)]
+        train, sampled = self.places["train"], spec.sample or _SAMPLED
+        shuffled = train[permute(np.arange(min(len(train), sampled)), len(train), spec.seed)]
         first = next((each for at in shuffled.tolist() if (each := source[at]) is not None), None)
         self.batched = first is not None and _is_batch(first) if spec.batched is None else spec.batched
         each = len(_fields(first)["x"]) if self.batched else 1
-        self.sample = self.read(shuffled[: -(-spec.sample // each)])
+        self.sample = self.read(shuffled[: -(-sampled // each)])
 
     def read(self, places: np.ndarray) -> list[Any]:
         return [element for at in places.tolist() if (element := self._source[at]) is not None]

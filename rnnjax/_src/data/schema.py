@@ -114,6 +114,7 @@ class Schema(Spec):
     season: int | None = None
     steps: int | None = None  # of a training example, where a user's module must be traced on one
     carried: bool = False  # trained on streams
+    flat_inputs: bool = False  # x came as [N, T]
 
     # Tables
     calendar: list[str] = []  # noqa: RUF012
@@ -129,6 +130,11 @@ class Schema(Spec):
     documents: int | None = None  # in a training corpus
     longest_target: int | None = None  # in training, in tokens
     picture: Picture | None = None
+
+    @property
+    def features(self) -> list[str]:
+        """The name of each feature of x."""
+        return [*self.inputs, *(f"{name}={level}" for name, levels in self.categories.items() for level in levels)]
 
     @property
     def width(self) -> int:

@@ -36,10 +36,12 @@ class SequenceSpec(FileSpec):
 
     def prepare(self, goal: Goal, given: Any) -> Dataset:
         sources = self.sources(given)
-        parts = {split: checked(self.read(source), goal) for split, source in sources.items()}
+        read = {split: self.read(source) for split, source in sources.items()}
+        parts = {split: checked(each, goal) for split, each in read.items()}
         main, shares = parts["train"], self.shares(sources)
         assigned = self._assign(main, goal, shares)
         schema = fit_schema(main, np.flatnonzero(assigned == 0), goal, self.scale)
+        schema = schema.model_copy(update={"flat_inputs": read["train"].x.ndim == 2})
         examples = {split: encode(part, schema, goal, labelled=True) for split, part in parts.items()}
         whole = examples["train"]
         for split in shares:

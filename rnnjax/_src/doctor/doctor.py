@@ -5,8 +5,8 @@ from typing import Any
 
 from rnnjax._src.doctor.examination import Examination
 from rnnjax._src.doctor.installation import check_installation
-from rnnjax._src.doctor.wording import installation_lines, run_lines
-from rnnjax._src.run.assembly import build_job
+from rnnjax._src.doctor.wording import diagnosis_card, installation_lines, run_lines
+from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
 from rnnjax._src.run.memory_report import TooLarge
@@ -23,6 +23,9 @@ class Diagnosis:
     def __repr__(self) -> str:
         run = ["", *run_lines(self.summary)] if "verdict" in self.summary else []
         return printable("\n".join([*installation_lines(self.summary["installation"]), *run]))
+
+    def _repr_html_(self) -> str:
+        return diagnosis_card(self.summary)
 
 
 def doctor(
@@ -41,7 +44,7 @@ def doctor(
     def changed(more: list[str]) -> Config:
         return read_config(config, [*overrides, *more], data, model)
 
-    job = build_job(settings := changed([]), data, model)
+    job = build_job(settings := changed([]), prepare_data(settings, data), model)
     with persistent_compilation():
         installation = check_installation()
         try:

@@ -101,7 +101,7 @@ class Examination:
     def _speedup(self, remedy: Remedy, timings: Timings) -> float:
         """Of training, evaluation and checkpoints together."""
         config, before = self._changed(remedy.overrides), self._subject
-        job = build_job(config, self._job.dataset, self._module)
+        job = build_job(config, self._job.dataset, self._module, inherits=False)  # any weights take as long
         same_program = (config.model, config.execution, job.batch, job.parts.precision) == (
             self._config.model, self._config.execution, self._job.batch, self._job.parts.precision
         )  # fmt: skip

@@ -20,7 +20,7 @@ from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.checkpoints import CheckpointWriter
 from rnnjax._src.run.config import ExecutionSpec
 from rnnjax._src.run.devices import find_devices
-from rnnjax._src.run.loop import all_finite, snapshot_of
+from rnnjax._src.run.loop import require_finite, snapshot_of
 from rnnjax._src.run.planner import Planner
 from rnnjax._src.run.programs import Placed, Programs
 from rnnjax._src.run.progress import Progress
@@ -158,7 +158,7 @@ class Subject:
             while len(waits) < 2 or (marks[-1] - marks[0] < 2 * SAMPLE_SECONDS and len(waits) < 12):
                 host = self.programs.fetched_state(state)
                 best: Any = host.params if "val" in self.job.dataset.splits else {}
-                all_finite(host.params, host.optimizer)
+                require_finite(0, host.params, host.optimizer)
                 writer.save(snapshot_of(host, best, Progress(len(marks)), self.job.batch))
                 waits.append(time.perf_counter() - marks[-1])
                 writer.finish()

@@ -1,4 +1,4 @@
-"""The findings as plain text, fit to paste into a bug report."""
+"""The findings as plain text, fit to paste into a bug report, and for a notebook."""
 
 import datetime
 import shlex
@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from rnnjax._src.report.page import card, folded, table, tag
 from rnnjax._src.run.memory_report import spell_bytes
 
 _NO_OVERRIDE = {
@@ -96,3 +97,22 @@ def run_lines(found: dict[str, Any]) -> Iterator[str]:
     )
     yield _row("batch", largest) + "\n"
     yield from _advice_lines(found)
+
+
+def diagnosis_card(found: dict[str, Any]) -> str:
+    installation = "\n".join(installation_lines(found["installation"]))
+    if "verdict" not in found:
+        return card([tag("pre", installation)])
+    advice = [
+        {
+            "speed-up": f"{each['speedup']:.2f}x",
+            "advice": each["about"],
+            "results": "change" if each["changes_results"] else "stay",
+            "overrides": repr(each["overrides"]),
+        }
+        for each in found["advice"]
+    ]
+    problems = [tag("p", f"Problem: {each['problem']}. {each['fix']}") for each in found["installation"]["problems"]]
+    details = folded("Measurements", [tag("pre", "\n".join([*run_lines(found), "", installation]))])
+    verdict = tag("p" if "shares" in found else "pre", found["verdict"])
+    return card([verdict, *problems, table(advice) if advice else tag("p", "No override helps."), details])

@@ -48,8 +48,8 @@ class Reading(NamedTuple):
 
 def restarted(batch: Batch, fresh: Bool[Array, "..."]) -> Batch:
     """A reset, and not a carry of zeros, since a cell may start from any state."""
-    resets = jnp.zeros(batch.x.shape[:2], bool) if batch.resets is None else batch.resets
-    return batch._replace(resets=resets.at[:, 0].set(resets[:, 0] | fresh))
+    first = jnp.broadcast_to(fresh, batch.x.shape[:1])[:, None] & (jnp.arange(batch.x.shape[1]) == 0)
+    return batch._replace(resets=first if batch.resets is None else batch.resets | first)
 
 
 def blank_carry(network: Network, task: Task, batch: Batch, ctx: Context) -> ModelCarry:
@@ -73,10 +73,11 @@ class Learner:
     devices: Devices = dataclasses.field(default_factory=Devices)
     table: Table | None = None
     epoch: int = 1  # steps after which training's streams begin again
+    logs_norm: bool = False
 
     def init(self, hyper: Hyper, given: Params | None = None) -> State:
         params = self.network.init(_stream(hyper, _INIT)) | (given or {})
-        if self.table:  # no update may ever reach some of its rows
+        if self.table and self.table.name in self.network.trained:  # no update may ever reach some of its rows
             params |= self.optimizer.bounded(hyper.optimizer, {self.table.name: params[self.table.name]})
         return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(self._trained(params)), {})
 
@@ -136,7 +137,7 @@ class Learner:
         trained, moments = optimizer.update(
             values, state.step, {name: grads[name] for name in dense}, state.optimizer, dense
         )
-        if table is None or ids is None:
+        if table is None or ids is None or table.name not in grads:
             return trained, moments
         own = [name for name in state.optimizer if optimizer.owner(name) == table.name]
         before = state.optimizer | {name: table.own_rows(state.optimizer[name], ids) for name in own}
@@ -147,8 +148,11 @@ class Learner:
 
     def step(
         self, state: State, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, " batch"]
-    ) -> tuple[State, Float[Array, " 2"]]:
-        """One update on this device's part of a batch. Also returns the whole batch's summed loss and its weight."""
+    ) -> tuple[State, Float[Array, " figures"]]:
+        """One update on this device's part of a batch.
+
+        Also returns the whole batch's summed loss, its weight, and with `logs_norm` its unclipped gradient's norm.
+        """
         # An example's key depends on its place in the whole batch, however the batch is divided.
         places = jnp.arange(len(starts)) + self.devices.index() * len(starts)
         key = jax.random.fold_in(_stream(hyper, _DROPOUT), state.step)
@@ -182,18 +186,19 @@ class Learner:
         grads = jax.tree.map(lambda grad: (grad / jnp.where(weight > 0, weight, 1)).astype(grad.dtype), grads)
         trained, optimizer = self._updated(state, hyper, grads, params, ids)
         statistics = {name: each / (self.devices.count * self.micro_batches) for name, each in statistics.items()}
-        return State(state.step + 1, state.params | trained | statistics, optimizer, carry), jnp.stack([total, weight])
+        figures = jnp.array([total, weight, *([self.devices.norm(grads)] if self.logs_norm else ())], jnp.float32)
+        return State(state.step + 1, state.params | trained | statistics, optimizer, carry), figures
 
     def steps(
         self, state: State, hyper: Hyper, arrays: dict[str, Array], starts: Int[Array, "capacity batch"], updates: Array
-    ) -> tuple[State, Float[Array, "capacity 2"]]:
+    ) -> tuple[State, Float[Array, "capacity figures"]]:
         """`updates` is traced, so a short last dispatch needs no program of its own."""
 
         def body(at: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
             state, loss = self.step(carried[0], hyper, arrays, starts[at])
             return state, carried[1].at[at].set(loss)
 
-        return jax.lax.fori_loop(0, updates, body, (state, jnp.zeros((len(starts), 2), jnp.float32)))
+        return jax.lax.fori_loop(0, updates, body, (state, jnp.zeros((len(starts), 2 + self.logs_norm), jnp.float32)))
 
     def predict(self, stored: Params, reading: Reading) -> tuple[Array, ModelCarry]:
         params, ids = self._usable(stored, reading.arrays, reading.starts)

@@ -1,5 +1,6 @@
 """A causal, strided convolution over time."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
@@ -12,6 +13,11 @@ from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.notes import note_once
 
 History = Float[Array, "batch history inputs"]
+
+
+def _padded(x: Shaped[Array, "batch time ..."], before: int, after: int) -> Array:
+    """`jnp.pad` cannot tell that `after` is not negative when the time axis is free, as in an export."""
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (before, after, 0), *[(0, 0, 0)] * (x.ndim - 2)])
 
 
 class Conv1D(Layer):
@@ -32,7 +38,7 @@ class Conv1D(Layer):
 
     def _patches(self, padded: Shaped[Array, "batch time dim"]) -> Shaped[Array, "batch steps width dim"]:
         # Shifted slices and one matmul: their gradient needs neither a scatter nor XLA's slow CPU convolution.
-        blocks = padded.reshape(len(padded), -1, self.stride, padded.shape[-1])
+        blocks = padded.reshape(padded.shape[0], -1, self.stride, padded.shape[-1])
         steps = blocks.shape[1] - self.blocks + 1
         shifted = [blocks[:, first : first + steps] for first in range(self.blocks)]
         return jnp.concatenate(shifted, axis=2)[:, :, -self.width :]
@@ -40,21 +46,18 @@ class Conv1D(Layer):
     def __call__(self, seq: Seq, carry: History | None, ctx: Context) -> tuple[Seq, History]:
         x, lengths, resets = seq.cleared()
         batch, time, inputs = x.shape
-        history, tail = (self.blocks - 1) * self.stride, -time % self.stride
-        if carry is None:
-            padded = jnp.pad(x, ((0, 0), (history, tail), (0, 0)))
-        else:
-            padded = jnp.pad(jnp.concatenate([carry, x], axis=1), ((0, 0), (0, tail), (0, 0)))
+        history, tail = (self.blocks - 1) * self.stride, (time + self.stride - 1) // self.stride * self.stride - time
+        padded = _padded(x, history, tail) if carry is None else _padded(jnp.concatenate([carry, x], axis=1), 0, tail)
         patches = self._patches(padded)
         ends = jnp.full(batch, time) if lengths is None else lengths
         latest = (ends[:, None] + jnp.arange(history))[..., None]
         carry = jnp.take_along_axis(padded, latest, axis=1)
         if resets is not None:
-            segment = jnp.cumsum(jnp.pad(resets, ((0, 0), (history, tail))), axis=1)[..., None]
+            segment = jnp.cumsum(_padded(resets, history, tail), axis=1)[..., None]
             taps = self._patches(segment)
             patches = jnp.where(taps == taps[:, :, -1:], patches, 0)
             carry = jnp.where(jnp.take_along_axis(segment, latest, axis=1) == segment[:, -1:], carry, 0)
-            resets = jnp.pad(resets, ((0, 0), (0, tail))).reshape(batch, -1, self.stride).any(-1)
+            resets = _padded(resets, 0, tail).reshape(batch, -1, self.stride).any(-1)
         flat = patches.reshape(batch, -1, self.width * inputs)
         y = matmul(flat, self.w[...].reshape(-1, self.outputs), ctx.dtype) + self.b[...]
         return Seq(activate(self.activation, y), None if lengths is None else -(-lengths // self.stride), resets), carry

@@ -13,7 +13,7 @@ from rnnjax._src.nn.model import Ends, Model
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.stepwise import Dense, EmbeddingSpec
 from rnnjax._src.nn.user_module import BoundModuleSpec, UserModule
-from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.errors import ConfigError, suggest
 
 Params = dict[str, Array]  # flat: "encoder/layer0/w"
 _UNNAMED = ("by_name", "by_user")  # attributes that only hold other modules
@@ -34,10 +34,21 @@ def dropout_rates(specs: Sequence[LayerSpec], ends: Ends) -> dict[str, float]:
     return {f"{spec.name}.{key}": rate for spec in layers for key, rate in spec.rates().items() if rate}
 
 
-class Network:
-    """Every array but the random streams is stored. Only `nnx.Param` is trained."""
+def _thawed(names: list[str], frozen: Sequence[str]) -> list[str]:
+    owners = {name: [name[:at] for at, letter in enumerate(f"{name}/") if letter == "/"] for name in names}
+    known = sorted({owner for each in owners.values() for owner in each}, key=lambda owner: (owner.count("/"), owner))
+    for owner in (owner for owner in frozen if owner not in known):
+        raise ConfigError(f"train.freeze: the model has no weights under {owner!r}. {suggest(owner, known)}")
+    thawed = [name for name in names if not set(owners[name]) & set(frozen)]
+    if frozen and not thawed:
+        raise ConfigError("train.freeze: nothing is left to train. Take a layer, or 'head', off the list.")
+    return thawed
 
-    def __init__(self, specs: Sequence[LayerSpec], ends: Ends) -> None:
+
+class Network:
+    """Every array but the random streams is stored. Only an `nnx.Param` that is not frozen is trained."""
+
+    def __init__(self, specs: Sequence[LayerSpec], ends: Ends, frozen: Sequence[str] = ()) -> None:
         self.specs, self._ends = tuple(specs), ends
         self.rates = dropout_rates(specs, ends)
         self._outline = nnx.eval_shape(lambda: Model(specs, ends, nnx.Rngs(0)))
@@ -45,7 +56,7 @@ class Network:
         self._entries, self._structure = _entries(state), jax.tree.structure(state)
         stored = [entry for entry in self._entries if not isinstance(entry[1], nnx.RngState)]
         self.shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, _, leaf in stored}
-        self.trained = [name for name, variable, _ in stored if isinstance(variable, nnx.Param)]
+        self.trained = _thawed([name for name, variable, _ in stored if isinstance(variable, nnx.Param)], frozen)
         self.statistics = [name for name, variable, _ in stored if isinstance(variable, nnx.BatchStat)]
         self.sparse = f"{specs[0].name}/table" if isinstance(specs[0], EmbeddingSpec) and specs[0].sparse else None
         parts = {**self._outline.by_name, "head": self._outline.head}

@@ -1,7 +1,9 @@
 """A stack of recurrent layers, in one direction or both."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,10 +17,24 @@ from rnnjax._src.nn.pooling import last_valid
 from rnnjax._src.ops.chunks import run_stack_in_chunks
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.equations import Gated
-from rnnjax._src.ops.kernel import Masks, Problem, StackCarry
+from rnnjax._src.ops.kernel import Masks, Problem, StackCarry, StackWeights
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.ops.variant_equations import Zoneout, ZoneoutNoise
 from rnnjax._src.spec.errors import ConfigError
+
+# As `run_stack`, but given the layer's name in place of a kernel's.
+StandIn = Callable[[str, Problem, StackWeights, Seq, StackCarry | None, Masks], tuple[Array, StackCarry]]
+_stand_in: contextvars.ContextVar[StandIn | None] = contextvars.ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def in_place_of_kernels(stand_in: StandIn) -> Iterator[None]:
+    """For whatever is traced inside. A `Context` would not reach an `RNN` in a user's module."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 class Recurrent(Layer):
@@ -107,5 +123,8 @@ class Recurrent(Layer):
         )
         weights = tuple(tuple(each for _, each in layer) for layer in parts)
         run: Any = functools.partial(run_stack_in_chunks, size=ctx.time_chunk or 0) if ctx.chunks(seq) else run_stack
-        y, carry = run(ctx.kernel(self.name, problem), problem, weights, seq, carry, masks)
+        run = functools.partial(run, ctx.kernel(self.name, problem))
+        if stand_in := _stand_in.get():
+            run = functools.partial(stand_in, self.name)
+        y, carry = run(problem, weights, seq, carry, masks)
         return seq.with_values(y), carry

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from rnnjax._src.nn.catalogue import CELLS
 from rnnjax._src.nn.cells import Cell
+from rnnjax._src.nn.keras_weights import keras_options, keras_stack, keras_weights
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.recurrent import Recurrent
 from rnnjax._src.nn.torch_weights import torch_options, torch_weights
@@ -86,12 +87,32 @@ class RNN(nnx.Module):
     def from_torch(cls, module: Any, *, kernel: str = "auto") -> "RNN":
         """Copies a `torch.nn.LSTM`, `GRU` or `RNN`, in its train or eval mode. Inputs are always batch-major."""
         rnn = cls(**torch_options(module), kernel=kernel, rngs=nnx.Rngs(0))
-        for index, layer in enumerate(rnn.cells.cells()):
-            for back, cell in enumerate(layer):
-                for name, value in torch_weights(module, index, bool(back)).items():
-                    setattr(cell, name, nnx.Param(jnp.asarray(value)))
+        rnn._take(functools.partial(torch_weights, module))
         rnn.deterministic = not module.training
         return rnn
+
+    @classmethod
+    def from_keras(cls, layers: Any, *, kernel: str = "auto") -> "RNN":
+        """Copies a built Keras `LSTM`, `GRU`, `SimpleRNN` or `Bidirectional`, or a list or `Sequential` of alike ones.
+
+        It gives every step's output, as with `return_sequences=True`, and has no dropout.
+        """
+        stack = keras_stack(layers)
+        rnn = cls(**keras_options(stack), kernel=kernel, rngs=nnx.Rngs(0))
+        rnn._take(lambda layer, reverse: keras_weights(stack[layer][reverse]))
+        return rnn
+
+    def _take(self, weights_of: Callable[[int, bool], dict[str, Any]]) -> None:
+        for index, layer in enumerate(self.cells.cells()):
+            for back, cell in enumerate(layer):
+                for name, value in weights_of(index, bool(back)).items():
+                    setattr(cell, name, nnx.Param(jnp.asarray(value, jnp.float32)))
+
+    def __repr__(self) -> str:
+        cells, count = self.cells, sum(each.size for each in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        shape = f"{cells.inputs} to {cells.outputs} features, {cells.depth} layer{'s' * (cells.depth > 1)}"
+        both = ", bidirectional" * (cells.directions == 2)
+        return f"<rnnjax.RNN: {type(cells.cells()[0][0]).__name__}, {shape}{both}, {count:,} parameters>"
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`."""
@@ -118,7 +139,7 @@ class RNN(nnx.Module):
         """
         seq = self._checked(x, lengths, resets)
         if carry is not None:
-            carry = self._checked_carry(carry, len(seq.values))
+            carry = self._checked_carry(carry, seq.values.shape[0])
         keys = None
         if self.rngs is not None and not self.deterministic:
             keys = jax.random.split(self.rngs() if key is None else key, len(seq.values))

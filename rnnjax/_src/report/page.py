@@ -4,7 +4,6 @@ import base64
 import contextlib
 import html
 import io
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,20 +42,24 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
 @contextlib.contextmanager
 def chart(into: list[str], about: str, height: float = 3.6) -> Iterator[Any]:
     """Gives axes to draw on, and then appends their picture."""
-    import matplotlib
-    from matplotlib.figure import Figure
+    from rnnjax._src.report.figures import drawing  # matplotlib takes a while to import
 
-    style: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "text.usetex": False}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|constrained_layout")  # the browser has fonts of its own
-        figure, picture = Figure(figsize=(9.5, height), layout="constrained"), io.BytesIO()
-        axes = figure.subplots()
-        axes.spines[["top", "right"]].set_visible(False)
-        yield axes
+    with drawing(height) as figure:
+        picture = io.BytesIO()
+        yield figure.subplots()
         figure.savefig(picture, format="svg", dpi=130, metadata={"Date": None})
     # XML allows no control character, and a label may hold one.
     source = base64.b64encode(printable(picture.getvalue().decode()).encode()).decode()
     into.append(f'<img alt="{html.escape(printable(about))}" src="data:image/svg+xml;base64,{source}">')
+
+
+def folded(title: str, parts: Iterable[str]) -> str:
+    return f"<details>{tag('summary', title)}{''.join(parts)}</details>"
+
+
+def card(parts: Iterable[str]) -> str:
+    """For a notebook, which has styles of its own and would read text between dollar signs as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def page(title: str, parts: Iterable[str]) -> str:

@@ -18,6 +18,7 @@ from rnnjax._src.nn.network import Network, dropout_rates
 from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import BoundModuleSpec, ModuleSpec
 from rnnjax._src.run.config import Config
+from rnnjax._src.run.inheritance import inherited_weights
 from rnnjax._src.spec.errors import ConfigError
 from rnnjax._src.spec.notes import note, recorded_notes
 from rnnjax._src.tasks.task import Task
@@ -50,6 +51,8 @@ class Job:
     checkpoint_every: int | None
     patience: int | None
     order_seed: int | None
+    logs_norm: bool
+    inherited: dict[str, Any]  # weights from another run, to start from
 
     def learning_rate(self, step: int) -> float:
         return float(self.parts.optimizer.learning_rate(self.hyper.optimizer, step, np))
@@ -91,7 +94,7 @@ def build_parts(config: Config, schema: Schema, module: Any = None) -> Parts:
         whole_horizon = task.ends.outputs if schema.horizon and task.ends.pooling else 0
         bound = {"module": module, "steps": schema.steps, "tokens": bool(schema.vocab), "wanted": whole_horizon}
         layers = [BoundModuleSpec(**dict(layers[0]), **bound)]  # type: ignore[arg-type]
-    network = Network(layers, task.ends)
+    network = Network(layers, task.ends, config.train.freeze)
     if config.task.type == "language_model":
         network.require_causal("a language model", carried=False)
     return Parts(task, network, config.optimizer, config.train.precision)
@@ -134,9 +137,8 @@ def rates_of(config: Config, schema: Schema) -> dict[str, float]:
     return dropout_rates(layers, config.task.build(schema, layers).ends)
 
 
-def build_job(config: Config, data: Any, module: Any = None) -> Job:
-    """`data` is what Python passes, or that already prepared."""
-    dataset, train = data if isinstance(data, Dataset) else prepare_data(config, data), config.train
+def build_job(config: Config, dataset: Dataset, module: Any = None, *, inherits: bool = True) -> Job:
+    train = config.train
     if train.patience and "val" not in dataset.splits:
         raise ConfigError("train.patience: early stopping needs validation data. Give data.split a second share.")
     parts = build_parts(config, dataset.schema, module)
@@ -156,4 +158,7 @@ def build_job(config: Config, data: Any, module: Any = None) -> Job:
     hyper = hyper_of(config, steps, parts.network.rates)
     eval_every = train.eval_every or (epoch if train.epochs else min(max(epoch, 50), 500))
     order_seed = config.data.seed if config.data.shuffle else None
-    return Job(parts, dataset, hyper, batch, steps, eval_every, train.checkpoint_every, train.patience, order_seed)
+    logs_norm = train.log_grad_norm or config.optimizer.clip_norm is not None  # which computes it anyway
+    inherited = inherited_weights(config, dataset.schema, parts.network) if inherits else {}
+    intervals = (eval_every, train.checkpoint_every, train.patience)
+    return Job(parts, dataset, hyper, batch, steps, *intervals, order_seed, logs_norm, inherited)

@@ -21,8 +21,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rnnjax._src.data.storage import fingerprint, is_large, write_npy
+from rnnjax._src.run.progress import Progress
 from rnnjax._src.spec.errors import RunError, TrainingError
-from rnnjax._src.spec.files import write_json
+from rnnjax._src.spec.files import sealed, write_json
 from rnnjax._src.spec.notes import note
 
 KEPT = 2  # the latest, and one to fall back on
@@ -37,12 +38,16 @@ class Snapshot:
     groups: dict[str, Arrays]  # "params", "optimizer", "best" and "carry"
     progress: dict[str, Any]
 
+    @property
+    def chosen(self) -> Arrays:
+        """The weights that the run predicts with."""
+        return self.groups["params" if Progress(**self.progress).last_is_best else "best"]
+
 
 def _manifest(step: int, arrays: Arrays, progress: dict[str, Any]) -> dict[str, Any]:
     # orbax restores a flipped bit as a wrong value, without a word.
     checksums = {name: fingerprint([np.atleast_1d(array)]) for name, array in arrays.items()}
-    body = {"step": step, "progress": progress, "checksums": checksums}
-    return {**body, "checksum": hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()}
+    return sealed({"step": step, "progress": progress, "checksums": checksums})
 
 
 class _NpyHandler(ocp.CheckpointHandler):

@@ -17,7 +17,7 @@ from rnnjax._src.nn.stepwise import EmbeddingSpec
 from rnnjax._src.nn.user_module import describe_module
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.run.sweep_spec import SweepSpec
-from rnnjax._src.spec.base import Count, Seed, Spec, invalid
+from rnnjax._src.spec.base import Count, Seed, Spec, invalid, listed
 from rnnjax._src.spec.decoding import read_text
 from rnnjax._src.spec.documents import MAX_CHARACTERS, KeyPath, explain, line_of, parse_yaml, plain
 from rnnjax._src.spec.errors import ConfigError, suggest
@@ -39,6 +39,9 @@ class TrainSpec(Spec):
     checkpoint_every: Count | None = None  # once a minute by default
     patience: Count | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
+    log_grad_norm: bool = False
+    init_from: str | None = None
+    freeze: Annotated[list[str], listed(str)] = []  # noqa: RUF012
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainSpec":

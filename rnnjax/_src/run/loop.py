@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,10 +19,10 @@ from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot
 from rnnjax._src.run.display import Display
 from rnnjax._src.run.history import History
 from rnnjax._src.run.programs import Placed, Programs
-from rnnjax._src.run.progress import Progress
+from rnnjax._src.run.progress import Diverged, Progress
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.run.watch import Profile, Watch
-from rnnjax._src.spec.errors import RnnjaxError, RunError, TrainingError
+from rnnjax._src.spec.errors import RnnjaxError, RunError
 from rnnjax._src.spec.notes import say
 
 CHECKPOINT_EVERY_S = 60.0
@@ -48,8 +47,10 @@ def snapshot_of(state: State, best: Arrays, progress: Progress, batch: int) -> S
     return Snapshot(progress.step, groups, dataclasses.asdict(progress))
 
 
-def all_finite(*groups: Any) -> bool:
-    return all(np.isfinite(block).all() for group in groups for each in group.values() for block in blocks(each))
+def require_finite(step: int, *groups: Any) -> None:
+    """A loss is computed before its update, so a finite one does not vouch for the state after it."""
+    if not all(np.isfinite(block).all() for group in groups for each in group.values() for block in blocks(each)):
+        raise Diverged("the weights or their optimizer state are", step)
 
 
 def require_fit(saved: Arrays, shapes: dict[str, Any], remedy: str) -> None:
@@ -82,7 +83,6 @@ class Loop:
         self.start = self.progress.step
         self.state = _restored(job, programs, snapshot) if snapshot else programs.init(job)
         self._failure: RnnjaxError | None = None  # of live data; raised once what came before it is saved
-        self._val_loss: float | None = None
         self._pending: list[tuple[int, Array]] = []
 
     @property
@@ -94,6 +94,17 @@ class Loop:
         params = self._params() if self.progress.last_is_best else self.best
         del self.state
         return params
+
+    def last_snapshot(self) -> Snapshot:
+        """Ends training. Each array leaves the devices as soon as the host has it."""
+        state, programs = self.state, self.programs
+        del self.state
+        groups = [
+            {name: home.fetch(arrays.pop(name), programs.placement) for name, home in homes.items()}
+            for homes, arrays in ((programs.homes.params, state.params), (programs.homes.optimizer, state.optimizer))
+        ]
+        carry = jax.tree.map(programs.placement.fetch, state.carry)
+        return snapshot_of(State(None, *groups, carry), self.best, self.progress, self.job.batch)  # type: ignore[arg-type,call-arg]
 
     def _params(self) -> Arrays:
         return self.programs.fetched(self.programs.homes.params, self.state.params)
@@ -109,7 +120,7 @@ class Loop:
         return self._watch.figures(self.seconds, self.progress.step - self.start)
 
     def run(
-        self, stop: StopRequest, history: History | None, writer: CheckpointWriter | None, saves: bool, profile: Profile
+        self, stop: StopRequest, history: History, writer: CheckpointWriter | None, saves: bool, profile: Profile
     ) -> None:
         """A process that `saves` without a writer only helps the leading one to collect the state."""
         job, progress, plan = self.job, self.progress, self.programs.plan
@@ -125,7 +136,7 @@ class Loop:
         with (
             self._watch.for_recompilation() if plan.processes == 1 else contextlib.nullcontext(),
             self.programs.training_loads(job, borders) as loads,
-            Display(self.start, job.steps, job.batch, self.figures) as display,
+            Display(self.start, job.steps, job.batch, self.figures, history.records) as display,
         ):
             while not last:
                 profile.reached(step, self.state)
@@ -158,7 +169,7 @@ class Loop:
                     if saves and (due or last) and step > saved_step:
                         save_at, saved_step = self._save(writer), step
                 if progress.step > self.start:
-                    display.update(progress.step, progress.train_loss, self._val_loss, last)
+                    display.update(progress.step, progress.train_loss, last)
         if self._failure:
             raise self._failure
         if load is None:
@@ -175,45 +186,27 @@ class Loop:
                 self._failure = error
                 return None
 
-    def _diverged(self, what: str, step: int) -> TrainingError:
-        return TrainingError(
-            f"{what} not finite (NaN or infinite) at step {step:,}. "
-            "Start a new run with a lower optimizer.lr, or with optimizer.clip_norm."
-        )
-
     def _collect(self, keep: int) -> None:
         while len(self._pending) > keep:
             updates, on_device = self._pending.pop(0)
-            losses = np.asarray(on_device)[:updates]
-            for at in np.flatnonzero(~np.isfinite(losses[:, 0]))[:1]:
-                raise self._diverged("the loss is", self.progress.step + at + 1)
-            self.progress.advance(losses)
+            self.progress.advance(np.asarray(on_device)[:updates])
 
-    def _evaluate(self, history: History | None) -> None:
-        job, progress = self.job, self.progress
-        record = {"step": progress.step, "train_loss": progress.train_loss, "lr": job.learning_rate(progress.step - 1)}
+    def _evaluate(self, history: History) -> None:
+        job, progress, metrics = self.job, self.progress, None
         if "val" in job.dataset.splits:
             with self._timed("evaluation"):
                 metrics, _ = self.programs.score(self.state.params, job.dataset.splits["val"])
-            record["val"], self._val_loss = metrics, metrics["loss"]  # type: ignore[assignment]
-            if not all(map(math.isfinite, metrics.values())):
-                raise self._diverged("the validation loss is", progress.step)
-            if progress.validated(metrics, regular=progress.step % job.eval_every == 0):
-                self.best = {}  # first, or there would be two
-                self.best = {name: each if self.finished else set_aside(each) for name, each in self._params().items()}
-        if history:
-            rate = (progress.step - self.start) * job.batch / self.seconds["train"]
-            history.add(record, {"examples_per_s": rate, **self.figures()})
-
-    def require_finite(self, *groups: Any) -> None:
-        """A loss is computed before its update, so a finite one does not vouch for the state after it."""
-        if not all_finite(*groups):
-            raise self._diverged("the weights or their optimizer state are", self.progress.step)
+        record = progress.record(job.learning_rate(progress.step - 1), metrics)
+        if metrics and progress.validated(metrics, regular=progress.step % job.eval_every == 0):
+            self.best = {}  # first, or there would be two
+            self.best = {name: each if self.finished else set_aside(each) for name, each in self._params().items()}
+        rate = (progress.step - self.start) * job.batch / self.seconds["train"]
+        history.add(record, {"examples_per_s": rate, **self.figures()})
 
     def _save(self, writer: CheckpointWriter | None) -> float:
         """Returns when to save next."""
         began, state = time.monotonic(), self.programs.fetched_state(self.state)
-        self.require_finite(state.params, state.optimizer)
+        require_finite(self.progress.step, state.params, state.optimizer)
         if writer:
             writer.save(snapshot_of(state, self.best, self.progress, self.job.batch))
         return began + max(CHECKPOINT_EVERY_S, (time.monotonic() - began) / CHECKPOINT_SHARE)

@@ -165,7 +165,9 @@ class Programs:
         """Each device computes only its own shards."""
         feed, homes = self.training_feed(job), self._state_homes()
         whole = self._for_each_trial(self.learner(feed.examples.layout).init, (0, None))
-        args = self.placement.put((self._hyper(job), job.parts.network.given()))
+        given = job.parts.network.given() | job.inherited
+        on_host = {name: given.pop(name) for name in list(given) if self.homes.params[name].on_host}
+        args = self.placement.put((self._hyper(job), given))
 
         def init(*args: Any) -> State:
             return jax.tree.map(Home.stored, homes, whole(*args))
@@ -180,7 +182,8 @@ class Programs:
         )(*args)
         if (table := self.homes.table) and table.home == "host":
             with jax.default_device(find_devices("cpu")[0]):
-                state.params[table.name] = np.array(jax.jit(lambda hyper: whole(hyper).params[table.name])(job.hyper))
+                alone = jax.jit(lambda *args: whole(*args).params[table.name])
+                state.params[table.name] = np.array(alone(job.hyper, on_host))
             moments = {name: home for name, home in self.homes.optimizer.items() if home.on_host}
             state.optimizer.update({name: np.zeros(home.shape, home.dtype) for name, home in moments.items()})
         return state._replace(carry=self.placement.put(self.blank_carry(feed), ROWS))
@@ -213,6 +216,7 @@ class Programs:
         feed, homes, plan = self.training_feed(job), self._state_homes(), self.plan
         layout = feed.examples.layout
         how = {"micro_batches": plan.micro_batches, "epoch": feed.order.steps if layout.carried else 1}
+        how["logs_norm"] = job.logs_norm
         state = self._outlines(homes, feed)._replace(carry=self.blank_carry(feed))
         spec = jax.tree.map(lambda home: home.spec, homes)._replace(carry=ROWS)
         program = self._compile(

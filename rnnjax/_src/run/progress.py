@@ -1,19 +1,28 @@
 """What the host knows of a run. It is saved in each checkpoint, so a resumed run decides as an unbroken one does."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
+from rnnjax._src.spec.errors import TrainingError
 from rnnjax._src.tasks.task import Metrics, mean
 
 RECENT = 100
 
 
+class Diverged(TrainingError):
+    def __init__(self, what: str, step: int) -> None:
+        self.reason = f"{what} not finite (NaN or infinite) at step {step:,}"
+        super().__init__(f"{self.reason}. Start a new run with a lower optimizer.lr, or with optimizer.clip_norm.")
+
+
 @dataclasses.dataclass
 class Progress:
     step: int = 0
-    recent: list[list[float]] = dataclasses.field(default_factory=list)  # [summed loss, weight] of the last updates
+    # Of each of the last updates: the summed loss, its weight and, where it is taken, the gradient's norm.
+    recent: list[list[float]] = dataclasses.field(default_factory=list)
     best_step: int | None = None
     best: Metrics | None = None
     stale: int = 0  # evaluations since the best
@@ -22,15 +31,27 @@ class Progress:
     closing: Metrics | None = None
 
     def advance(self, losses: np.ndarray) -> None:
+        """Raises `Diverged`, and then stays where it was."""
+        for at in np.flatnonzero(~np.isfinite(losses[:, 0]))[:1]:
+            raise Diverged("the loss is", self.step + at + 1)
         self.step += len(losses)
         self.recent = (self.recent + losses[-RECENT:].tolist())[-RECENT:]
         self.closing = None
 
     @property
     def train_loss(self) -> float:
-        """Over the last tenth of the updates so far, and at most the last RECENT."""
-        total, weight = np.sum(self.recent[-max(self.step // 10, 1) :], axis=0)
-        return mean(total, weight)
+        return mean(*self._lately().sum(0)[:2])
+
+    def _lately(self) -> np.ndarray:
+        """The last tenth of the updates so far, and at most the last RECENT."""
+        return np.array(self.recent[-max(self.step // 10, 1) :])
+
+    def record(self, lr: float, val: Metrics | None) -> dict[str, Any]:
+        """A line of the history. Raises `Diverged`."""
+        if val and not all(map(math.isfinite, val.values())):
+            raise Diverged("the validation loss is", self.step)
+        norm = {"grad_norm": float(self._lately()[:, 2].mean())} if self.recent[-1][2:] else {}
+        return {"step": self.step, "train_loss": self.train_loss, "lr": lr, **norm, **({"val": val} if val else {})}
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.stale >= patience

@@ -14,9 +14,9 @@ import numpy as np
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.source import Dataset
 from rnnjax._src.report import charts
+from rnnjax._src.report.cards import SPLIT_NAMES, score_rows
 from rnnjax._src.report.page import page, table, tag
-from rnnjax._src.report.verdict import BASELINES, best_baseline, metric_of
-from rnnjax._src.run.history import read_records
+from rnnjax._src.report.verdict import best_baseline, metric_of
 from rnnjax._src.run.memory_report import TooLarge, spell_bytes
 from rnnjax._src.run.run import Run
 from rnnjax._src.spec.files import write_atomically
@@ -24,7 +24,6 @@ from rnnjax._src.spec.notes import held_notes
 
 COMPARED_VALUES = 2**20
 SAMPLES = 8
-_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 def peak_bytes(device: jax.Device) -> dict[str, int]:
@@ -86,7 +85,7 @@ def _examples_parts(run: Run, dataset: Dataset) -> Iterator[str]:
         yield from charts.confusion(y[mask].astype(int), output.argmax(-1)[mask[..., 0]], schema.classes)
     else:
         since = f", from {dataset.spans[split][0]}" if split in dataset.spans else ""
-        yield from _numeric_parts(run, compared, f"the {_NAMES[split]} split{since}")
+        yield from _numeric_parts(run, compared, f"the {SPLIT_NAMES[split]} split{since}")
     if len(part) < len(examples):
         yield tag("p", f"This covers the first {len(part):,} of {len(examples):,} examples.")
 
@@ -109,17 +108,15 @@ def _cost_rows(summary: dict[str, Any]) -> list[dict[str, str]]:
 
 def write_report(run: Run, dataset: Dataset, folder: Path) -> None:
     summary = run.summary
-    scores = [{"": f"the model, {_NAMES[split]}", **summary[split]} for split in ("val", "test") if summary[split]]
-    scores += [{"": BASELINES[name], **each} for name, each in summary["baselines"].items()]
-    parts = [f"<p>{tag('strong', summary['verdict'])}</p>", table(scores)]
+    parts = [f"<p>{tag('strong', summary['verdict'])}</p>", table(score_rows(summary))]
     with held_notes(), contextlib.suppress(TooLarge):  # a model that needs several devices
         parts += _examples_parts(run, dataset)
-    if records := read_records(folder):
+    if records := run._past.records:
         parts += charts.loss_curves(records, summary["best_step"])
     splits = [
         {"split": name, "examples": f"{len(dataset.splits[split]):,}"}
         | dict(zip(("from", "to"), dataset.spans.get(split, ()), strict=False))
-        for split, name in _NAMES.items()
+        for split, name in SPLIT_NAMES.items()
         if split in dataset.splits and not (split == "train" and dataset.live)
     ]
     parts += [tag("h2", "Data"), table(splits), *(tag("p", each) for each in dataset.notes)]

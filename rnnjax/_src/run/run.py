@@ -1,37 +1,49 @@
 """`Run`: a trained model with what it needs to read new data."""
 
 import functools
+import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 
-from rnnjax._src.data.examples import Examples
+from rnnjax._src.data.examples import Batch, Examples
 from rnnjax._src.data.source import Query
-from rnnjax._src.data.storage import is_large
+from rnnjax._src.data.storage import fill_from_past, is_large
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.user_module import UserModule
+from rnnjax._src.report.cards import run_card, weights_table
+from rnnjax._src.report.charts import history_figure
 from rnnjax._src.run.assembly import Parts, build_parts, goal_of
-from rnnjax._src.run.checkpoints import Arrays, read_latest
+from rnnjax._src.run.checkpoints import Arrays
 from rnnjax._src.run.compile_cache import persistent_compilation
-from rnnjax._src.run.config import Config, ExecutionSpec
+from rnnjax._src.run.config import ExecutionSpec
 from rnnjax._src.run.cost import trace_cost
 from rnnjax._src.run.devices import find_devices
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.generation import Generator
+from rnnjax._src.run.history import history_frame
+from rnnjax._src.run.inspection import Inspection, first_batch, inspect
 from rnnjax._src.run.loop import require_fit
 from rnnjax._src.run.memory import Fitter, Readings, memory_limit, readings_of
 from rnnjax._src.run.memory_report import TooLarge
+from rnnjax._src.run.past import Past
+from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.progress import Progress
 from rnnjax._src.run.rules import Rules
 from rnnjax._src.run.streaming import Stream
+from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.spec.errors import ConfigError, DataError, RunError
 from rnnjax._src.spec.notes import note
 from rnnjax._src.tasks.language_model import LanguageModel, Sampling
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 _KEPT_PROGRAMS = 16
 
@@ -48,6 +60,19 @@ def held_out_scores(programs: Programs, params: Arrays, splits: Mapping[str, Exa
     return scores
 
 
+def unscored_summary(progress: Progress, plan: Plan | None) -> dict[str, Any]:
+    how = {"device": plan and plan.device, "plan": plan.model_dump() if plan else {}}
+    return {**progress.summary(), **how, "test": None, "baselines": {}, "timing": {}}
+
+
+def _with_lengths(data: Any, lengths: Any) -> Any:
+    if lengths is None:
+        return data
+    if isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "iloc"):
+        raise DataError("lengths= goes with an array. In a file or a dict, name them 'lengths' beside 'x'.")
+    return {"x": data, "lengths": lengths}
+
+
 class Run:
     """What `rnnjax.train` and `rnnjax.load` return.
 
@@ -59,15 +84,82 @@ class Run:
     """
 
     def __init__(
-        self, config: Config, parts: Parts, params: Arrays, summary: dict[str, Any], directory: RunDirectory | None
+        self, parts: Parts, params: Arrays, summary: dict[str, Any], past: Past, path: Path | None, data: Any = None
     ) -> None:
-        self.config, self.params, self.summary = config, params, summary
-        self.path: Path | None = directory.path if directory else None
-        self._parts, self._directory = parts, directory
+        self.config, self.params, self.summary, self.path = past.config, params, summary, path
+        self._parts, self._past, self._data = parts, past, data
         self._programs: dict[Any, Programs] = {}
 
     def __repr__(self) -> str:
         return f"<rnnjax.Run: {self.config.task.type}, {self.summary['steps']:,} steps, {self.path or 'in memory'}>"
+
+    def _repr_html_(self) -> str:
+        network = self._parts.network
+        order = [*(each.name for each in network.specs), "head"]
+        shapes = dict(sorted(network.shapes.items(), key=lambda item: order.index(item[0].partition("/")[0])))
+        weights, config = weights_table(shapes, network.trained), dump_yaml(self.config.model_dump(exclude_none=True))
+        return run_card(repr(self).strip("<>"), self.summary, weights, config)
+
+    @property
+    def history(self) -> "pd.DataFrame":
+        """A row for each validation: step, train_loss, lr, grad_norm where that is logged, val_loss and so on."""
+        return history_frame(self._past.records)
+
+    def plot(self) -> "Figure":
+        """The losses, and the gradient's norm where that is logged."""
+        return history_figure(self._past.records, self.summary["best_step"])
+
+    def train(self, *, more_steps: int | None = None, data: Any = None, overrides: Sequence[str] = ()) -> "Run":
+        """Goes on from the last update, to the config's length or for `more_steps`, and returns a new `Run`.
+
+        It ends as a run that was never stopped, and writes to this run's directory if there is one. `data` is needed
+        only for a loaded run whose data came from Python. `overrides` may change what a resume may.
+        """
+        from rnnjax._src.run.train import train_from  # which builds a `Run`
+
+        if more_steps is not None:
+            if isinstance(more_steps, bool) or not isinstance(more_steps, numbers.Integral) or more_steps < 1:
+                raise ConfigError(f"more_steps must be a whole number of at least 1, but is {more_steps!r}.")
+            overrides = [*overrides, f"train.steps={self.summary['steps'] + more_steps}"]
+        module, data = getattr(self._parts.network.specs[0], "module", None), self._data if data is None else data
+        past = None if self.path else self._past
+        return train_from(past, self.config.model_dump(), overrides, data, module, self.path, resume=bool(self.path))
+
+    def inspect(self, data: Any, *, lengths: Any = None) -> Inspection:
+        """The hidden states on some data, as `predict` takes it, and the gradient that reaches each time step."""
+        data, schema = _with_lengths(data, lengths), self._parts.task.schema
+        if schema.carried or self.config.task.type == "language_model":
+            x = self.config.data.steps(schema, data).x
+            batch = Batch(fill_from_past(np.nan_to_num(x), np.isfinite(x), axis=1), None)  # type: ignore[arg-type]
+        else:
+            batch = first_batch(self.config.data.query(schema, goal_of(self.config), data, schema.targets).examples)
+        with persistent_compilation():
+            return inspect(self._parts, self._placed_params(), batch, self._context(streaming=False))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["onnx", "stablehlo", "safetensors"] | None = None,
+        state: bool = False,
+        lengths: bool = False,
+        probabilities: bool = False,
+        quantiles: bool = False,
+    ) -> dict[str, Any]:
+        """Writes the model for another runtime, and returns what `rnnjax export --json` prints.
+
+        Args:
+            path: its suffix names the format, unless `format` does.
+            state: the model also takes and gives its state, to read a sequence in pieces.
+            lengths: the model also takes `lengths`. An ONNX model of whole sequences always may.
+            probabilities: as for `predict`.
+            quantiles: as for `predict`.
+        """
+        from rnnjax._src.export.files import Trained, export
+
+        wishes = (state, lengths, self._distribution(probabilities, quantiles, False))
+        parts, config = self._parts, self.config.model_dump(mode="json")
+        return export(Trained(parts.network, parts.task, self.params, config), Path(path).expanduser(), format, *wishes)
 
     def predict(self, data: Any, *, lengths: Any = None, probabilities: bool = False, quantiles: bool = False) -> Any:
         """Predictions in original units. An array in gives an array shaped like y; a file or DataFrame, a DataFrame.
@@ -77,10 +169,7 @@ class Run:
         holds a run's quantiles beside its median; with `quantiles`, an array has them on a last axis of its own.
         """
         as_frame = isinstance(data, str | os.PathLike) or hasattr(data, "iloc")
-        if lengths is not None:
-            if as_frame or isinstance(data, Mapping):
-                raise DataError("lengths= goes with an array. In a file or a dict, name them 'lengths' beside 'x'.")
-            data = {"x": data, "lengths": lengths}
+        data = _with_lengths(data, lengths)
         query, predicted = self._predict(data, self._distribution(probabilities, quantiles, as_frame))
         if as_frame:
             return query.as_frame(predicted)
@@ -176,9 +265,8 @@ class Run:
         """{"val", "test", "baselines"} on the run's own splits, or with every example in `data` as the test."""
         spec, goal = self.config.data, goal_of(self.config)
         if data is None:
-            dataset = spec.prepare(goal, None)
-            if self._directory:
-                self._directory.require_same_data(dataset, "To score it as new data, pass it with --data.")
+            dataset = spec.prepare(goal, self._data)
+            self._past.require_same_data(dataset, "To score it as new data, pass it with --data.")
             splits = {split: each for split, each in dataset.splits.items() if split != "train"}
         else:
             splits = {"test": spec.labelled(self._parts.task.schema, goal, data)}
@@ -225,19 +313,13 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Run:
     A run trained with `model=` needs a module of the same structure again. Its present weights do not matter.
     """
     directory = RunDirectory(path)
-    config = directory.config()
-    parts, snapshot = build_parts(config, directory.schema(), model), read_latest(directory.checkpoints)
+    past = directory.past()
+    parts, snapshot = build_parts(past.config, past.schema, model), past.latest()
     if snapshot is None:
         raise RunError(f"{directory.path} has no checkpoint yet. Train on with --resume.")
-    progress = Progress(**snapshot.progress)
-    params = snapshot.groups["params" if progress.last_is_best else "best"]
-    require_fit(
-        params, parts.network.shapes, f"Undo the edit to {directory.path / 'config.yaml'}, or to the model's code."
-    )
+    require_fit(snapshot.chosen, parts.network.shapes, "Undo the edit to the model's code.")
     summary = directory.summary(snapshot.step)
     if summary is None:
         note(f"{directory.path} is not finished; these are its weights as of step {snapshot.step:,}.")
-        plan = directory.plan()
-        unscored: dict[str, Any] = {"test": None, "baselines": {}, "timing": {}}
-        summary = {**progress.summary(), "device": plan.device, "plan": plan.model_dump(), **unscored}
-    return Run(config, parts, params, summary, directory)
+        summary = unscored_summary(Progress(**snapshot.progress), past.plan)
+    return Run(parts, snapshot.chosen, summary, past, directory.path)

@@ -95,12 +95,5 @@ class Stream:
         )
 
     def _shaped(self, output: np.ndarray) -> np.ndarray:
-        task, schema = self._parts.task, self._parts.task.schema
-        predicted = task.decode(output, self._distribution)
-        lead = (len(predicted), -1) if task.ends.pooling is None else (len(predicted),)
-        each = [*filter(None, [schema.horizon]), predicted.shape[-1]]
-        if not self._distribution and schema.target_shape is not None:
-            each = schema.target_shape
-        elif not self._distribution and (schema.target_scaler is None or schema.vocabulary):
-            each = []
-        return predicted.reshape(*lead, *each)
+        task = self._parts.task
+        return task.shaped(task.decode(output, self._distribution), self._distribution)

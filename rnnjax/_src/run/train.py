@@ -1,7 +1,9 @@
 """`rnnjax.train`: from a config to a finished run."""
 
 import contextlib
+import functools
 import os
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,27 +11,28 @@ from typing import Any
 
 import jax
 
-from rnnjax._src.data.source import Dataset
 from rnnjax._src.report.verdict import verdict
 from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job, build_job, prepare_data
 from rnnjax._src.run.ceiling import mesh_ceiling
-from rnnjax._src.run.checkpoints import CheckpointWriter, Snapshot, read_latest, saved_steps
+from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot, read_latest, saved_steps
 from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
 from rnnjax._src.run.devices import are_split_cores, describe, find_devices, unused_gpu
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.history import History
-from rnnjax._src.run.loop import Loop
+from rnnjax._src.run.loop import Loop, require_finite
 from rnnjax._src.run.memory import is_exhaustion
 from rnnjax._src.run.memory_report import spell_bytes
+from rnnjax._src.run.past import Past
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.planner import Planner
 from rnnjax._src.run.reporting import peak_bytes, write_report
-from rnnjax._src.run.run import Run, held_out_scores
+from rnnjax._src.run.run import Run, held_out_scores, unscored_summary
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.run.watch import Profile, Watch
 from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
+from rnnjax._src.spec.notebook import is_interactive
 from rnnjax._src.spec.notes import note, only_errors, say
 
 
@@ -55,9 +58,24 @@ def train(
         overrides: like "optimizer.lr=0.01" or "model.encoder.size=64".
         profile: write a JAX profiler trace of a few updates to `out`/profile.
 
-    Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit. After
+    In a notebook or at a prompt, an interrupt returns the run as far as it has come, and `Run.train` goes on with it.
+    In a script, Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit. After
     `jax.distributed.initialize`, all processes make the same call and train one model together.
     """
+    return train_from(None, config, overrides, data, model, out, resume, profile)
+
+
+def train_from(
+    past: Past | None,
+    source: ConfigSource,
+    overrides: Sequence[str],
+    data: Any,
+    model: Any,
+    out: str | os.PathLike[str] | None,
+    resume: bool = False,
+    profile: bool = False,
+) -> Run:
+    """`past` is that of a run in memory. A directory has its own."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_errors() if not team.leads() else contextlib.nullcontext())
         stack.enter_context(persistent_compilation())
@@ -65,12 +83,16 @@ def train(
         stack.enter_context(_failures_explained(directory))
         stack.enter_context(team.lost_peer_explained())
         with team.failing_together():
-            config = read_config(config, overrides, data, model)
+            config = read_config(source, overrides, data, model)
             if (resume or profile) and directory is None:
                 raise ConfigError(f"{'resume' if resume else 'profile'}=True needs out=, the directory of the run.")
             if directory and team.leads():
                 stack.enter_context(directory.claimed(resume))
-        return _train(config, data, model, directory, resume, profile)
+            if directory and directory.started:
+                past = directory.past()
+            elif directory and resume:
+                note(f"{directory.path} holds no run to resume, so a new one starts there.")
+        return _train(config, data, model, directory, past, profile)
 
 
 @contextlib.contextmanager
@@ -95,85 +117,90 @@ def _failures_explained(directory: RunDirectory | None) -> Iterator[None]:
         raise TrainingError(failure) from error
 
 
-def _prepare(config: Config, data: Any, model: Any, earlier: RunDirectory | None) -> tuple[Job, Snapshot | None]:
-    if earlier is None:
-        return build_job(config, data, model), None
-    earlier.require_same_run(config)
-    job = build_job(config, _as_before(prepare_data(config, data), earlier), model)
-    snapshot = read_latest(earlier.checkpoints)
+def _prepare(config: Config, data: Any, model: Any, past: Past | None) -> tuple[Job, Snapshot | None]:
+    if past is None:
+        return build_job(config, prepare_data(config, data), model), None
+    past.require_same_run(config)
+    dataset, snapshot = past.same_data(prepare_data(config, data)), past.latest()
+    job = build_job(config, dataset, model, inherits=snapshot is None)
     if snapshot and snapshot.step > job.steps:
         raise RunError(
-            f"{earlier.path} is at step {snapshot.step:,}, past the {job.steps:,} asked for. Raise train.steps."
+            f"{past.name} is at step {snapshot.step:,}, past the {job.steps:,} asked for. Raise train.steps."
         )
     return job, snapshot
 
 
-def _train(config: Config, data: Any, model: Any, directory: RunDirectory | None, resume: bool, profile: bool) -> Run:
-    earlier, written = directory if directory and directory.started else None, directory if team.leads() else None
+def _set_up(config: Config, data: Any, model: Any, past: Past | None, has_directory: bool) -> tuple[Loop, float]:
+    """Also gives the seconds spent on planning."""
     with team.failing_together():
         devices = find_devices(config.execution.device)
         say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
         if config.execution.device == "auto" and (hint := unused_gpu(devices)):
             note(hint)
-        if resume and directory and not earlier:
-            note(f"{directory.path} holds no run to resume, so a new one starts there.")
-        job, snapshot = _prepare(config, data, model, earlier)
-        stored = earlier.plan() if earlier and earlier.config().execution == config.execution else None
+        job, snapshot = _prepare(config, data, model, past)
     team.require_alike(
         {
             "their devices": [devices[0].platform, len(devices)],
             "their config": config.model_dump(mode="json", exclude={"data": {"path", "val_path", "test_path"}}),
             "their data": job.dataset.fingerprint,
-            "the run that they find": [bool(directory), bool(earlier), snapshot and snapshot.step],
+            "the run that they find": [has_directory, bool(past), snapshot and snapshot.step],
         }
     )
     began, planner = time.perf_counter(), Planner(job, config.execution, devices)
+    stored = past.plan if past and past.config.execution == config.execution else None
     plan = planner.resumed(stored) if stored else planner.choose()
     programs = planner.programs(plan)
     plan_s = time.perf_counter() - began - programs.compile_s
     _announce(job, plan)
     if plan.device != devices[0].platform:
         note(f"this model trains faster on the CPU. To stay on the {devices[0].platform}, set execution.device.")
-
     own = [programs.placement.devices[at] for at in programs.placement.own]
     ceiling = mesh_ceiling(own[0], job.parts.precision, plan.devices, plan.processes)
-    loop = Loop(job, programs, snapshot, Watch(job.batch * planner.rules.cost.flops, ceiling, own))
-    del snapshot, planner  # they hold arrays and programs that training has no use for
+    return Loop(job, programs, snapshot, Watch(job.batch * planner.rules.cost.flops, ceiling, own)), plan_s
+
+
+def _train(
+    config: Config, data: Any, model: Any, directory: RunDirectory | None, past: Past | None, profile: bool
+) -> Run:
+    loop, plan_s = _set_up(config, data, model, past, directory is not None)
+    job, plan, written = loop.job, loop.programs.plan, directory if team.leads() else None
     if written:
         written.record(config, plan, job.dataset)
-    if earlier:
-        say(f"{earlier.path} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
-    if not loop.finished:
-        _run_to_the_end(loop, directory, written.path / "profile" if written and profile else None)
-    params = loop.chosen_params()
-    loop.require_finite(params)
+    if past:
+        say(f"{past.name} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
+    logged = written.path if written and not loop.finished else None
+    history = History(logged, past.records if past else [], loop.start)
+    whole = loop.finished or _run_to_the_end(
+        loop, directory, history, logged / "profile" if logged and profile else None
+    )
+
+    last = None if directory else loop.last_snapshot()  # without a directory, only the `Run` can hold the state
+    params = last.chosen if last else loop.chosen_params()
+    require_finite(loop.progress.step, params)
     summary = written.summary(loop.start) if written and loop.progress.step == loop.start else None
-    if (summary := team.exchange(summary)[0]) is None:
-        scores = held_out_scores(loop.programs, params, job.dataset.splits)
-        summary = {
-            **loop.progress.summary(),
-            "device": plan.device,
-            "plan": plan.model_dump(),
-            **scores,
-            "timing": _timing(loop, plan_s) | peak_bytes(own[0]),
-        }
-        summary["verdict"] = verdict(summary, len(job.dataset.schema.targets))
+    if not whole:
+        summary = unscored_summary(loop.progress, plan) | {"timing": _timing(loop, plan_s)}
+    elif (summary := team.exchange(summary)[0]) is None:
+        summary = _summary(loop, params, plan_s)
         if written:
             (written.path / "report.html").unlink(missing_ok=True)
             written.write_summary(summary)
-    run = Run(config, job.parts, params, summary, directory)
-    if written and not (written.path / "report.html").exists():
-        write_report(run, job.dataset, written.path)
-    say(summary["verdict"])
+    latest = functools.partial(read_latest, directory.checkpoints) if directory else lambda: last
+    facts = (job.dataset.schema, past.fingerprint if past else job.dataset.fingerprint, plan, history.records, latest)
+    path = directory.path if directory else None
+    run = Run(job.parts, params, summary, Past(str(path or "this run"), config, *facts), path, data)
+    if whole:
+        if written and not (written.path / "report.html").exists():
+            write_report(run, job.dataset, written.path)
+        say(summary["verdict"])
     return run
 
 
-def _as_before(dataset: Dataset, earlier: RunDirectory) -> Dataset:
-    if dataset.live and dataset.live.continuing and dataset.fingerprint != earlier.meta()["data_fingerprint"]:
-        note("this iterator does not begin as the first one did, so it is taken to go on from there.")
-        return dataset.live.continuing(earlier.schema())
-    earlier.require_same_data(dataset, "Restore it, or train into a new directory.")
-    return dataset
+def _summary(loop: Loop, params: Arrays, plan_s: float) -> dict[str, Any]:
+    dataset, programs = loop.job.dataset, loop.programs
+    summary = unscored_summary(loop.progress, programs.plan) | held_out_scores(programs, params, dataset.splits)
+    summary["timing"] = _timing(loop, plan_s) | peak_bytes(programs.placement.devices[programs.placement.own[0]])
+    return summary | {"verdict": verdict(summary, len(dataset.schema.targets))}
 
 
 def _announce(job: Job, plan: Plan) -> None:
@@ -187,18 +214,26 @@ def _announce(job: Job, plan: Plan) -> None:
     say(f"plan: {plan.label}, in {spell_bytes(plan.memory['peak_bytes'])}; {plan.reason}")
 
 
-def _run_to_the_end(loop: Loop, directory: RunDirectory | None, traces: Path | None) -> None:
+def _run_to_the_end(loop: Loop, directory: RunDirectory | None, history: History, traces: Path | None) -> bool:
+    """False if a person has interrupted it, who then gets the run as it is."""
     with StopRequest() as stop, Profile(traces, loop.start, loop.job.steps) as profile:
-        if directory is None or not team.leads():
-            loop.run(stop, None, None, saves=directory is not None, profile=profile)
-        else:
-            with CheckpointWriter(directory.checkpoints, loop.start) as writer:
-                loop.run(stop, History(directory.path, loop.start), writer, saves=True, profile=profile)
+        writes = directory and team.leads()
+        with (
+            CheckpointWriter(directory.checkpoints, loop.start)
+            if directory and writes
+            else contextlib.nullcontext() as writer
+        ):
+            loop.run(stop, history, writer, saves=directory is not None, profile=profile)
         # A launcher that sees one process end may kill the rest, so none goes before the checkpoint is whole.
         stop.signal = next(filter(None, team.exchange(stop.signal)), None)
+    if stop.signal == signal.SIGINT and is_interactive() and loop.progress.step:
+        if not loop.finished:
+            say(f"interrupted at step {loop.progress.step:,}. run.train() goes on from there.")
+        return loop.finished
     if stop.signal is not None and directory and loop.progress.step:
         say(f"interrupted: step {loop.progress.step:,} is saved in {directory.path}. Go on with --resume.")
     stop.pass_on()
+    return True
 
 
 def _timing(loop: Loop, plan_s: float) -> dict[str, float]:

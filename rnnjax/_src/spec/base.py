@@ -21,6 +21,11 @@ def invalid(message: str, key: str | None = None) -> PydanticCustomError:
     return PydanticCustomError("rnnjax", "{message}", {"message": message, "key": key})
 
 
+def listed(each: Any) -> BeforeValidator:
+    """Lets one value stand for a list of it."""
+    return BeforeValidator(lambda given: given if isinstance(given, list) else [given], each | list[each])
+
+
 class Spec(BaseModel):
     """Frozen and strict: `true` is not a number, and an unknown key is an error that names the nearest valid one."""
 

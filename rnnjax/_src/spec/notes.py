@@ -8,13 +8,16 @@ import re
 import sys
 from collections.abc import Iterator
 
+from rnnjax._src.spec.notebook import in_notebook
+
 
 class _CurrentStderr(logging.Handler):
     """Looks stderr up each time, since a progress bar or a notebook may have replaced it."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        plain = record.levelno < logging.WARNING and in_notebook()  # which paints stderr red
         with contextlib.suppress(OSError):  # a closed pipe or a full log file must not end a run
-            print(printable(record.getMessage()), file=sys.stderr, flush=True)
+            print(printable(record.getMessage()), file=sys.stdout if plain else sys.stderr, flush=True)
 
 
 logger = logging.getLogger("rnnjax")

@@ -24,7 +24,7 @@ from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import apply_override, data_type, read_config
 from rnnjax._src.spec.documents import parse_yaml
 from rnnjax._src.spec.errors import ConfigError, DataError, suggest
-from rnnjax._src.spec.files import write_atomically
+from rnnjax._src.spec.files import write_output
 from rnnjax._src.spec.notes import held_notes
 from rnnjax._src.starter.draft import Draft
 from rnnjax._src.starter.tables import guess_order, guess_table
@@ -180,9 +180,5 @@ def init(file: str, targets: list[str], output: str | None, overrides: Sequence[
         for each in overrides:
             apply_override(draft.document, each)
         build_job(read_config(parse_yaml(text := draft.text(), str(path)), (), None), dataset)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text)
-    except OSError as error:
-        raise ConfigError(f"-o {path}: cannot write it: {error.strerror}. Choose another place.") from None
+    write_output(path, text)
     return {"output": str(path), "config": draft.document, "guesses": [*draft.guesses(), *notes]}

@@ -1,4 +1,4 @@
-"""The live leaderboard: a table on a terminal, plain lines elsewhere."""
+"""The live leaderboard: a table on a terminal or in a notebook, plain lines elsewhere."""
 
 import collections
 import contextlib
@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rnnjax._src.report.page import spell
+from rnnjax._src.spec.notebook import Output, in_notebook
 from rnnjax._src.spec.notes import logger, printable, say
 from rnnjax._src.sweep.ledger import STATES, Ledger
 
@@ -35,10 +36,12 @@ def tally(states: list[Any], count: int) -> str:
 class Board(contextlib.AbstractContextManager):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._live = ledger, None
-        if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+        wanted = logger.isEnabledFor(logging.INFO)
+        self._output = Output() if wanted and in_notebook() else None
+        if wanted and not self._output and sys.stderr.isatty():
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
             self._live.start()
-        self._every = 1.0 if self._live else 10.0
+        self._every = 1.0 if self._live or self._output else 10.0
         self._began = self._shown = time.monotonic()
 
     def update(self) -> None:
@@ -47,8 +50,15 @@ class Board(contextlib.AbstractContextManager):
         ledger, self._shown = self._ledger, time.monotonic()
         text = f"{tally(ledger.states(), ledger.count)}; {self._shown - self._began:,.0f} s"
         text = f"{text}\n{ranking(ledger.results(ledger.leaders()[:SHOWN]), ledger.spec.metric)}".strip("\n")
-        self._live.update(Text(text), refresh=True) if self._live else say(text)
+        if self._output:
+            self._output.show({"text/plain": text})
+        elif self._live:
+            self._live.update(Text(text), refresh=True)
+        else:
+            say(text)
 
     def __exit__(self, *failure: Any) -> None:
         if self._live:
             self._live.stop()
+        if self._output:
+            self._output.show({"text/plain": tally(self._ledger.states(), self._ledger.count)})

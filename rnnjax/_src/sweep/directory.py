@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from rnnjax._src.run.config import Config
-from rnnjax._src.run.devices import versions
-from rnnjax._src.run.directory import FORMAT_VERSION, differences
+from rnnjax._src.run.past import differences
+from rnnjax._src.run.stored import DAMAGE, locked, read_meta, write_meta
 from rnnjax._src.run.sweep_spec import SweepSpec
 from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.spec.errors import RunError, without_passwords
-from rnnjax._src.spec.files import write_atomically, write_json
+from rnnjax._src.spec.files import sealed, unsealed, write_atomically, write_json
 
 _FREE_KEYS = {"workers", "group_size", "storage", "name", "keep"}
 
@@ -38,7 +36,7 @@ def study_name(spec: SweepSpec, identity: dict[str, Any]) -> str:
 
 
 def require_same(place: Any, before: dict[str, Any], now: dict[str, Any]) -> None:
-    for key, old, new in differences(before, now, ()):
+    for key, old, new in differences(before, now):
         raise RunError(
             f"{place} holds another sweep: {key} was {old.replace('None', 'the default')} and is now "
             f"{new.replace('None', 'the default')}. Restore it, or start a new sweep."
@@ -63,13 +61,7 @@ class SweepDirectory:
     def claimed(self, spec: SweepSpec, identity: dict[str, Any], document: dict[str, Any]) -> Iterator[None]:
         """Machines that share a database may share the directory too."""
         with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=-1 if spec.storage else 0))
-            except filelock.Timeout:
-                raise RunError(f"{self.path} is in use by another process. Wait, or choose another --out.") from None
-            except OSError as error:
-                raise RunError(f"{self.path}: cannot write there: {error.strerror}. Choose another --out.") from None
+            stack.enter_context(locked(self.path, "sweep", wait=bool(spec.storage)))
             self._record(identity | {"sweep.storage": "a database" if spec.storage else "its journal"})
             shown = document | {"sweep": document["sweep"] | {"storage": without_passwords(spec.storage or "") or None}}
             write_atomically(self.path / "config.yaml", dump_yaml(shown))
@@ -81,15 +73,22 @@ class SweepDirectory:
             yield
 
     def _record(self, identity: dict[str, Any]) -> None:
+        if self._meta.exists():
+            require_same(self.path, read_meta(self._meta)["identity"], identity)
+        else:
+            write_meta(self._meta, {"identity": identity})
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.path / "summary.json", sealed(summary))
+
+    def summary(self) -> dict[str, Any]:
         if not self._meta.exists():
-            return write_json(
-                self._meta, {"format_version": FORMAT_VERSION, "versions": versions(), "identity": identity}
-            )
+            raise RunError(f"{self.path} is not a sweep: it has no sweep.json. Name the directory that one wrote.")
+        read_meta(self._meta)
         try:
-            meta = json.loads(self._meta.read_text())
-            newer, before = meta["format_version"] > FORMAT_VERSION, meta["identity"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise RunError(f"{self._meta} is damaged. Restore it from a copy.") from None
-        if newer:
-            raise RunError(f"{self.path} has the newer format version {meta['format_version']}. Upgrade rnnjax.")
-        require_same(self.path, before, identity)
+            return unsealed(json.loads((self.path / "summary.json").read_text()))
+        except DAMAGE:
+            raise RunError(
+                f"{self.path / 'summary.json'} is missing or damaged. Run the sweep again with --resume, which keeps "
+                "the finished trials."
+            ) from None

@@ -1,8 +1,8 @@
 """Trains a group of models of one shape as one program, on shared batches."""
 
+import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ import numpy as np
 from rnnjax._src.engine.step import Hyper, State
 from rnnjax._src.run.assembly import Job
 from rnnjax._src.run.checkpoints import Arrays
-from rnnjax._src.run.loop import all_finite, dispatch_borders
+from rnnjax._src.run.loop import dispatch_borders, require_finite
 from rnnjax._src.run.programs import Programs
-from rnnjax._src.run.progress import Progress
+from rnnjax._src.run.progress import Diverged, Progress
 from rnnjax._src.sweep.clock import Clock
 
 
@@ -32,8 +32,12 @@ class Lane:
     def going(self, job: Job) -> bool:
         return not (self.failure or self.progress.step >= job.steps or self.progress.out_of_patience(job.patience))
 
-    def diverged(self, what: str, step: int) -> None:
-        self.failure = f"diverged: {what} not finite at step {step:,}"
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Diverged as error:
+            self.failure = f"diverged: {error.reason}"
 
 
 def _stacked(trees: Sequence[Any], programs: Programs) -> Any:
@@ -73,9 +77,8 @@ def train_group(
                 losses = np.asarray(on_device)[..., : load.updates, :]
             for lane, own in zip(lanes, programs.by_trial(losses), strict=False):
                 if lane.going(job):
-                    for at in np.flatnonzero(~np.isfinite(own[:, 0]))[:1]:
-                        lane.diverged("the loss is", step + at + 1)
-                    lane.progress.advance(own)
+                    with lane.failing_alone():
+                        lane.progress.advance(own)
             step += load.updates
             if step % job.eval_every == 0 or step == stop:
                 _evaluate(lanes, job, programs, state, step, stop, clock)
@@ -96,14 +99,13 @@ def _evaluate(
     for lane, metrics, view in zip(lanes, scores, views, strict=False):
         if lane.failure or lane.progress.step != step:
             continue
-        if not all(map(math.isfinite, metrics.values())):
-            lane.diverged("the validation loss is", step)
-            continue
-        lane.records.append({"step": step, "train_loss": lane.progress.train_loss, "val": metrics})
-        if lane.progress.validated(metrics, regular):
-            lane.best = jax.tree.map(np.array, view.params)
-        if step == stop or not lane.going(job):
-            carry = jax.tree.map(lambda each: each[: job.batch], view.carry)
-            lane.state = jax.tree.map(np.array, view._replace(carry=carry))
-        if not lane.going(job) and not all_finite(view.params, view.optimizer):
-            lane.diverged("the weights are", step)
+        with lane.failing_alone():
+            rate = job.parts.optimizer.learning_rate(lane.hyper.optimizer, step - 1, np)
+            lane.records.append(lane.progress.record(float(rate), metrics))
+            if lane.progress.validated(metrics, regular):
+                lane.best = jax.tree.map(np.array, view.params)
+            if step == stop or not lane.going(job):
+                carry = jax.tree.map(lambda each: each[: job.batch], view.carry)
+                lane.state = jax.tree.map(np.array, view._replace(carry=carry))
+            if not lane.going(job):
+                require_finite(step, view.params, view.optimizer)

@@ -3,16 +3,20 @@
 import collections
 import functools
 import json
+import os
 import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rnnjax._src.run.run import Run
+from rnnjax._src.report.page import card, table, tag
+from rnnjax._src.run.run import Run, load
+from rnnjax._src.sweep.directory import SweepDirectory
 from rnnjax._src.sweep.space import sign_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
+SHOWN_TRIALS = 10
 Trials = list[dict[str, Any]]
 
 
@@ -61,6 +65,18 @@ class Sweep:
     def __init__(self, summary: dict[str, Any], runs: dict[int, Run], path: Path | None) -> None:
         self.summary, self.runs, self.path = summary, runs, path
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, model: Any = None) -> "Sweep":
+        """Opens the directory of a finished sweep. `model` is as for `rnnjax.load`."""
+        directory = SweepDirectory(path)
+        summary = directory.summary()
+        folders = {
+            each["id"]: directory.trials / str(each["id"]) for each in ranked(summary["trials"], summary["metric"])
+        }
+        return cls(
+            summary, {at: load(each, model=model) for at, each in folders.items() if each.is_dir()}, directory.path
+        )
+
     @property
     def best(self) -> dict[str, Any]:
         """The best complete trial: its "id", "params" and "value"."""
@@ -75,5 +91,11 @@ class Sweep:
         return frame.astype({name: "Int64" for name in ("seeds", "steps") if name in frame})
 
     def __repr__(self) -> str:
-        best = f"{self.summary['metric']} {self.best['value']:.4g} in trial {self.best['id']}"
-        return f"<rnnjax.Sweep: {len(self.summary['trials']):,} trials, {best}, {self.path or 'in memory'}>"
+        count, metric, place = len(self.summary["trials"]), self.summary["metric"], self.path or "in memory"
+        best = f"{metric} {self.best['value']:.4g} in trial {self.best['id']}" if self.best else "none complete"
+        return f"<rnnjax.Sweep: {count:,} trials, {best}, {place}>"
+
+    def _repr_html_(self) -> str:
+        leaders = ranked(self.summary["trials"], self.summary["metric"])[:SHOWN_TRIALS]
+        rest = tag("p", f"Trials {list(self.runs)} are in .runs, and .results lists them all.")
+        return card([f"<p>{tag('strong', repr(self).strip('<>'))}</p>", table(list(map(flat, leaders))), rest])

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,9 +14,25 @@ import filelock
 import optuna
 from optuna.storages.journal import JournalFileBackend
 
-from rnnjax._src.spec.errors import ConfigError, TrainingError
+from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
 
 _ATTEMPTS = 4
+
+
+def _with_crc(unclosed: bytes) -> bytes:
+    """As one more key, which Optuna passes over."""
+    return b'%s,"crc":%d}\n' % (unclosed, zlib.crc32(unclosed))
+
+
+def require_intact(journal: Path) -> None:
+    """A flipped bit could otherwise become a trial's value."""
+    with contextlib.suppress(FileNotFoundError), journal.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line != _with_crc(line.rpartition(b',"crc":')[0]):
+                raise RunError(
+                    f"{journal}:{number}: this line is damaged. Restore the file from a copy, or delete the line and "
+                    "all after it to have those trials run again."
+                )
 
 
 class _Journal(JournalFileBackend):
@@ -27,7 +44,7 @@ class _Journal(JournalFileBackend):
         self._file: BinaryIO | None = None
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in logs).encode()
+        lines = b"".join(_with_crc(json.dumps(each, separators=(",", ":")).encode()[:-1]) for each in logs)
         with self.held() as file:
             file.write(lines)
             file.flush()

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import os
 import pickle
 import tempfile
@@ -31,7 +30,7 @@ from rnnjax._src.sweep.ledger import Ledger
 from rnnjax._src.sweep.page import sweep_page
 from rnnjax._src.sweep.results import Sweep, ranked, with_spread
 from rnnjax._src.sweep.space import Space
-from rnnjax._src.sweep.storage import storage_explained
+from rnnjax._src.sweep.storage import require_intact, storage_explained
 from rnnjax._src.sweep.worker import Brief, Worker, drop_outranked_runs
 
 POLL_SECONDS = 0.05
@@ -71,6 +70,8 @@ def sweep(
         say(f"sweep: {spec.count:,} trials, {workers} worker{'s' * (workers > 1)}, on {describe(devices[:workers])}")
         if any(states := ledger.states()):
             say(f"going on from {tally(states, spec.count)}.")
+        if not all(states) or len(states) < spec.count:
+            (directory.path / "summary.json").unlink(missing_ok=True)
         with StopRequest() as stop, Board(ledger) as board:
 
             def tick() -> None:
@@ -85,10 +86,8 @@ def sweep(
 
 @contextlib.contextmanager
 def _opened(brief: Brief, identity: dict[str, Any]) -> Any:
-    try:
-        ledger = brief.ledger()
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, AssertionError):
-        raise RunError(f"{brief.folder / 'journal.log'} is damaged. Restore it from a copy.") from None
+    require_intact(brief.folder / "journal.log")
+    ledger = brief.ledger()
     with contextlib.closing(ledger.store):
         if "identity" not in ledger.study.user_attrs:
             ledger.study.set_user_attr("identity", identity)
@@ -149,8 +148,9 @@ def _concluded(space: Space, directory: SweepDirectory, ledger: Ledger, seconds:
     for trial in leaders[: spec.keep]:
         if (folder := directory.trials / str(trial["id"])).is_dir():  # another machine may have it
             run = runs[trial["id"]] = _scored_run(space, folder, trial)
+            run._data = space.data
             if not keeps_files:
-                run.path = run._directory = None
+                run.path, run._past = None, run._past.in_memory()
     timing: collections.Counter[str] = collections.Counter()
     for worker in ledger.workers().values():
         timing.update({f"{part}_s": taken for part, taken in worker["seconds"].items()})
@@ -159,6 +159,7 @@ def _concluded(space: Space, directory: SweepDirectory, ledger: Ledger, seconds:
     summary = {"trials": listed, "best": best, "metric": spec.metric, "timing": {**timing, "wall_s": seconds}}
     result = Sweep(summary, runs, directory.path if keeps_files else None)
     if keeps_files:
+        directory.write_summary(summary)
         write_atomically(directory.path / "results.csv", to_csv(result.results))
         write_atomically(directory.path / "report.html", sweep_page(directory.path.name, spec, trials))
         if best:

@@ -16,6 +16,7 @@ from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.history import History
 from rnnjax._src.run.loop import snapshot_of
 from rnnjax._src.run.plan import Plan
+from rnnjax._src.run.run import unscored_summary
 from rnnjax._src.sweep.group import Lane
 from rnnjax._src.sweep.ledger import Claim
 
@@ -66,16 +67,13 @@ class Trial:
         directory, plan = RunDirectory(folder / f".{self.claim.id}.{uuid.uuid4().hex[:8]}"), self.plan.but(trials=1)
         directory.path.mkdir(parents=True)
         directory.record(self.config, plan, job.dataset)
-        history, step_s = History(directory.path, 0), lane.train_s / lane.progress.step
-        for record in (
-            each for each in lane.records if each["step"] % job.eval_every == 0 or each["step"] == job.steps
-        ):
-            rate = float(self.config.optimizer.learning_rate(lane.hyper.optimizer, record["step"] - 1, np))
-            history.add({**record, "lr": rate}, {"examples_per_s": job.batch / step_s})
+        history, step_s = History(directory.path, [], 0), lane.train_s / lane.progress.step
+        for record in lane.records:
+            if record["step"] % job.eval_every == 0 or record["step"] == job.steps:  # and not those of rungs
+                history.add(record, {"examples_per_s": job.batch / step_s})
         with CheckpointWriter(directory.checkpoints, 0) as writer:
             writer.save(snapshot_of(lane.state, lane.best, lane.progress, job.batch))
-        how = {"device": plan.device, "plan": self.plan.model_dump(), "test": None, "baselines": {}}
         timing = {"compile_s": 0.0, "train_s": lane.train_s, "input_wait_s": 0.0, "step_ms": 1e3 * step_s}
-        directory.write_summary({**lane.progress.summary(), **how, "timing": timing})
+        directory.write_summary(unscored_summary(lane.progress, self.plan) | {"timing": timing})
         shutil.rmtree(folder / str(self.claim.id), ignore_errors=True)
         directory.path.rename(folder / str(self.claim.id))

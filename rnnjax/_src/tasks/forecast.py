@@ -59,7 +59,7 @@ class Forecast(Regression[ForecastSpec]):
     def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
         seq, future = Seq(batch.x, batch.lengths, batch.resets), batch.future
         examples, targets, columns = (
-            len(batch.x),
+            batch.x.shape[0],
             len(self.schema.targets),
             np.array(self.schema.target_inputs or [], int),
         )

@@ -14,10 +14,10 @@ from rnnjax._src.nn.layer import Context, LayerSpec
 from rnnjax._src.nn.model import Ends, Model, ModelCarry
 from rnnjax._src.spec.base import invalid
 from rnnjax._src.tasks.losses import NUMERIC, find_loss, one_of, pinball
-from rnnjax._src.tasks.task import TASKS, LabelSpec, Metrics, Output, Task, TaskSpec, mean
+from rnnjax._src.tasks.task import TASKS, LabelSpec, Metrics, Output, PooledSpec, Task, mean
 
 
-class NumericSpec(TaskSpec):
+class NumericSpec(PooledSpec):
     loss: Annotated[str, one_of(*NUMERIC, "quantile")] = "mse"
     quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)] | None = None
 
@@ -108,6 +108,10 @@ class Regression(Task[SpecT]):
     def decode(self, output: np.ndarray, distribution: bool) -> np.ndarray:
         shown = np.concatenate([self._point(output), output], -1) if distribution else self._point(output)
         return self._scaler.unscale(shown.reshape(*shown.shape[:2], -1, len(self.schema.targets))).reshape(shown.shape)
+
+    def quantiles(self, output: Output) -> Float[Array, "batch steps targets levels"]:
+        """In original units."""
+        return self._scaler.unscale(self._by_level(output).swapaxes(2, 3)).swapaxes(2, 3)  # type: ignore[arg-type,return-value]
 
     def columns(self, distribution: bool) -> list[str]:
         levels, targets = self._levels if distribution else [], self.schema.targets

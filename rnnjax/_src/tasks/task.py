@@ -25,7 +25,6 @@ Metrics = dict[str, float]
 
 class TaskSpec(Spec):
     type: str
-    pool: Pooling = "last"
 
     def goal(self) -> Goal:
         raise NotImplementedError
@@ -34,7 +33,11 @@ class TaskSpec(Spec):
         raise NotImplementedError
 
 
-class LabelSpec(TaskSpec):
+class PooledSpec(TaskSpec):
+    pool: Pooling = "last"
+
+
+class LabelSpec(PooledSpec):
     """A task whose targets belong to the sequence or to each of its steps."""
 
     per_step: bool = False
@@ -154,6 +157,15 @@ class Task(Generic[SpecT]):
     def decode(self, output: np.ndarray, distribution: bool) -> np.ndarray:
         """[examples, steps, columns] in original units or labels; with `distribution`, probabilities or quantiles."""
         raise NotImplementedError
+
+    def shaped(self, decoded: Any, distribution: bool) -> Any:
+        """What `decode` gives, shaped like the user's y: one for each example, or without pooling for each step."""
+        schema, each = self.schema, [*filter(None, [self.schema.horizon]), decoded.shape[-1]]
+        if not distribution and schema.target_shape is not None:
+            each = schema.target_shape
+        elif not distribution and (schema.target_scaler is None or schema.vocabulary):
+            each = []
+        return decoded.reshape(decoded.shape[0], *[-1] * (self.ends.pooling is None), *each)
 
     def columns(self, distribution: bool) -> list[str]:
         return self.schema.targets

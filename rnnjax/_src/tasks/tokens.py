@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,6 @@ from rnnjax._src.tasks.task import Metrics, Output, Task, TaskSpec, everywhere, 
 
 class TokenSpec(TaskSpec):
     loss: Annotated[str, one_of(*CATEGORICAL)] = "cross_entropy"
-    pool: Literal["last"] = "last"
 
 
 SpecT = TypeVar("SpecT", bound=TokenSpec)
