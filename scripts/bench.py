@@ -6,6 +6,7 @@ python scripts/bench.py accuracy                 # the shipped configs, after sc
 python scripts/bench.py corpus images table      # 1 GB of pairs, 20,000 images and 1 GB of CSV, all generated
 python scripts/bench.py limits memory embedding shards growth    # docs/memory.md; needs 16 GB
 python scripts/bench.py fused many halving       # docs/sweeps.md
+python scripts/bench.py streaming                # docs/export.md
 python scripts/bench.py causes                   # docs/troubleshooting.md
 """
 
@@ -19,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmark import causes, large_data, process, scale, sweeps
+from benchmark import causes, large_data, process, scale, streaming, sweeps
 from benchmark.report import Rows, draw_chart, figure, markdown, shown
 from benchmark.worker import CPU, SCRIPTS, TUNED_ALLOCATOR, Worker
 from benchmark.workloads import GATES, WORKLOADS, Workload
@@ -207,6 +208,7 @@ def main() -> None:
         "updates": updates,
         "startup": startup,
         "parallel": parallel,
+        "streaming": streaming.streaming,
         "accuracy": accuracy,
         "corpus": corpus,
         "images": images,

@@ -56,16 +56,15 @@ class Worker(contextlib.AbstractContextManager):
 
 
 def serve() -> None:
-    from benchmark import causes, features, measure
+    from benchmark import causes, features, measure, streaming
 
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints must not pass for an answer
     for line in sys.stdin:
         function, arguments = json.loads(line)
         try:
-            result = getattr(next((each for each in (causes, features) if hasattr(each, function)), measure), function)(
-                **arguments
-            )
+            home = next((each for each in (causes, features, streaming) if hasattr(each, function)), measure)
+            result = getattr(home, function)(**arguments)
         except Exception as error:
             result = {"error": f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"}
         print(json.dumps(result), file=answers, flush=True)

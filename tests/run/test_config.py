@@ -1,18 +1,16 @@
+import json
 import re
 
+import jsonschema
 import numpy as np
 import pytest
+import reference
 from helpers import ROOT
 
 from rnnjax import Config, ConfigError
-from rnnjax._src.data.source import SOURCES
-from rnnjax._src.engine.optimizers import OPTIMIZERS
-from rnnjax._src.nn.layer import LAYERS
-from rnnjax._src.run.config import ExecutionSpec, TrainSpec
-from rnnjax._src.run.sweep_spec import Axis, SweepSpec
-from rnnjax._src.spec.documents import dump_yaml
-from rnnjax._src.tasks.task import TASKS
+from rnnjax._src.spec.documents import dump_yaml, parse_yaml
 
+SCHEMA = json.loads((ROOT / "rnnjax" / "config.schema.json").read_text())
 GOOD = """\
 data:
   path: a.csv
@@ -110,18 +108,23 @@ def test_a_bad_override_is_quoted(load, override, message):
         load(GOOD, override)
 
 
-def test_the_reference_names_every_type_and_key():
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs" / "config.md").read_text()))))
-    registries = [registry.classes for registry in (SOURCES, TASKS, LAYERS, OPTIMIZERS)]
-    classes = [
-        Config,
-        SweepSpec,
-        Axis,
-        TrainSpec,
-        ExecutionSpec,
-        *(cls for each in registries for cls in each.values()),
-    ]
-    assert {
-        *(key for cls in classes for key in cls.model_fields),
-        *(name for each in registries for name in each),
-    } <= words
+def test_the_reference_and_the_schema_are_current_and_explain_every_key():
+    for path, text in reference.generated().items():
+        assert path.read_text() == text, "run scripts/reference.py"
+    for name, part in SCHEMA["$defs"].items():
+        assert all("description" in each or key == "type" for key, each in part["properties"].items()), name
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_schema_takes_a_config_as_written_and_as_stored(path):
+    for document in (parse_yaml(path.read_text(), ""), Config.load(path).model_dump()):
+        jsonschema.Draft202012Validator(SCHEMA).validate(document)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [("size: 8", "szie: 8"), ("lstm", "lsmt"), ("size: 8", "size: 0"), ("lr:", "momentum: 0, b1:"), ("010", "many")],
+)
+def test_the_schema_refuses_what_the_config_does(old, new):
+    valid = jsonschema.Draft202012Validator(SCHEMA).is_valid
+    assert valid(parse_yaml(GOOD, "")) and not valid(parse_yaml(GOOD.replace(old, new), ""))

@@ -14,6 +14,7 @@ from rnnjax._src.run import devices, planner
 from rnnjax._src.run.assembly import build_job, prepare_data
 from rnnjax._src.run.config import read_config
 from rnnjax._src.run.race import Race
+from rnnjax._src.spec.files import sealed, unsealed
 
 DATA = sequences()
 LONG = 10**9
@@ -102,9 +103,9 @@ def test_the_check_catches_a_wrong_kernel_and_a_pass_is_remembered(tmp_path, mon
 
 def test_a_resume_reuses_the_stored_plan(tmp_path):
     rnnjax.train(config(), data=DATA, out=tmp_path)
-    stored = json.loads((tmp_path / "plan.json").read_text())
+    stored = unsealed(json.loads((tmp_path / "plan.json").read_text()))
     stored |= {"kernel": "autodiff", "kernels": {"encoder": "autodiff"}}
-    (tmp_path / "plan.json").write_text(json.dumps(stored))
+    (tmp_path / "plan.json").write_text(json.dumps(sealed(stored)))
     resumed = rnnjax.train(config(train={"steps": 16}), data=DATA, out=tmp_path, resume=True).summary["plan"]
     assert resumed == stored | {"memory": resumed["memory"]}
 

@@ -22,10 +22,12 @@ _NAMES = ("x", "y", "lengths")
 
 @SOURCES.add("arrays")
 class ArraysSpec(SequenceSpec):
-    # For a grain dataset or an iterator.
-    sample: Count | None = None  # examples from which scales and classes are taken
-    max_length: Count | None = None  # the longest in the sample by default
+    sample: Count | None = None
+    """Live data: examples from which scales and classes are taken; 1,000, or 32 batches if that is less."""
+    max_length: Count | None = None
+    """Live data: steps to which sequences are padded; by default the longest in the sample."""
     batched: bool | None = None
+    """Live data: whether an element is a batch or one example; by default from the shapes."""
 
     def read(self, source: Any) -> Sequences:
         return live.read_whole(source, self.batched) if live.is_live(source) else read_arrays(source)

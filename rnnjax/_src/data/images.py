@@ -89,9 +89,12 @@ def _header(image: Any) -> _Header:
 
 @SOURCES.add("images")
 class ImagesSpec(FileSpec):
-    size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None  # rows and columns to resize to
+    size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    """`[rows, columns]` to resize to."""
     color: Literal["auto", "gray", "rgb"] = "auto"
+    """`auto` is `rgb` if any image is."""
     skip_unreadable: bool = False
+    """Leave such images out with a note, in place of an error."""
 
     tasks: ClassVar[tuple[str, ...]] = ("classification",)
 

@@ -48,6 +48,17 @@ class Query(NamedTuple):
     as_frame: Callable[[np.ndarray], "pd.DataFrame"]
 
 
+def row_query(examples: Examples, names: list[str], as_array: Callable[[np.ndarray], Any]) -> Query:
+    """For examples with one prediction each, and nothing to put beside it."""
+
+    def as_frame(predicted: np.ndarray) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(predicted[:, 0], columns=names)
+
+    return Query(examples, as_array, as_frame)
+
+
 class Steps(NamedTuple):
     """The next steps of some streams."""
 
@@ -69,10 +80,19 @@ def _check_split(given: Any) -> list[float] | None:
 
 class DataSpec(Spec):
     type: str
-    split: Annotated[Any, PlainValidator(_check_split)] = None
-    seed: Seed = 0  # of the split and the order of batches; apart from the model's, so trials can share batches
+    """By default from the task, the path or the Python object."""
+    split: Annotated[Any, PlainValidator(_check_split, list[float] | None)] = None
+    """Train, validation and test, as fractions or counts. `[1.0]` trains on everything.
+
+    The default is `[0.7, 0.1, 0.2]`; `[0.85, 0.15]` with `test_path`, and `[1.0]` with `val_path`. By default a
+    held-out split of text has at most 10,000 examples or 2,000,000 characters.
+    """
+    seed: Seed = 0
+    """Of the split and the order of batches; apart from the model's, so that trials can share batches."""
     shuffle: bool = True
+    """A new order of examples each epoch."""
     scale: bool = True
+    """Z-scores for inputs and targets, from the training split."""
 
     tasks: ClassVar[tuple[str, ...]] = ("regression", "classification", "forecast")  # the first is the default
     holds_text: ClassVar[bool] = False
@@ -109,9 +129,13 @@ class FileSpec(DataSpec):
     """Data that comes from files, or from Python in their place."""
 
     path: str | None = None
+    """Relative to the working directory. Not needed when Python passes the data."""
     val_path: str | None = None
+    """Validation data of its own."""
     test_path: str | None = None
+    """Test data of its own."""
     split_by: Literal["auto", "time", "series", "class"] = "auto"
+    """In order, at random by whole series, or stratified by class."""
 
     @model_validator(mode="after")
     def _one_source_per_split(self) -> "FileSpec":

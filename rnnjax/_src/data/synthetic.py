@@ -24,9 +24,13 @@ class SyntheticSpec(DataSpec):
     """
 
     kind: Literal["series", "adding"] = "series"
-    rows: Count = 6000  # or sequences
+    """An hourly series, or the adding problem."""
+    rows: Count = 6000
+    """For `adding`, sequences."""
     noise: Annotated[float, Field(ge=0)] = 0.1
+    """Its standard deviation, in `series`."""
     window: Count = 72
+    """Steps that the model reads."""
 
     tasks: ClassVar[tuple[str, ...]] = ("forecast", "regression")
 

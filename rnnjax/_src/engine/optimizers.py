@@ -11,6 +11,7 @@ from pydantic import Field
 
 from rnnjax._src.nn.network import Params
 from rnnjax._src.spec.base import Natural, Positive, Rate, Registry, Spec
+from rnnjax._src.spec.errors import ConfigError
 
 Values = Mapping[str, Any]  # an optimizer's numeric keys, traced, and "steps", the length of the run
 
@@ -19,14 +20,23 @@ class OptimizerSpec(Spec):
     """Defaults and formulas are PyTorch's."""
 
     type: str
+    """Or a registered one."""
     lr: Annotated[float, Field(ge=0)] = 1e-3
+    """The peak learning rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    clip_norm: Positive | None = None  # of all gradients together
-    clip_value: Positive | None = None  # of each gradient entry
-    clip_weights: Positive | None = None  # of each parameter entry, after the update
+    """Decoupled in `adamw`, and added to the gradient in the others."""
+    clip_norm: Positive | None = None
+    """A limit on the norm of all gradients together."""
+    clip_value: Positive | None = None
+    """A limit on each gradient entry, before `clip_norm`."""
+    clip_weights: Positive | None = None
+    """A limit on each parameter entry, after the update."""
     schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
-    warmup: Natural = 0  # steps
-    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] | None = None  # 0, or 0.01 when exponential
+    """Over the steps after the warm-up."""
+    warmup: Natural = 0
+    """Steps of linear warm-up."""
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Where the schedule ends, as a share of `lr`: 0 by default, or 0.01 for `exponential`."""
 
     decoupled_decay: ClassVar[bool] = False
     entrywise: ClassVar[bool] = True  # an entry's update depends on no other entry
@@ -102,7 +112,13 @@ class OptimizerSpec(Spec):
         nested = jax.tree.map_with_path(
             lambda path, _: state[self.state_name(path)], jax.eval_shape(descent.init, params)
         )
-        updates, nested = descent.update(grads, nested, params)
+        try:
+            updates, nested = descent.update(grads, nested, params)
+        except TypeError as error:
+            raise ConfigError(
+                f"optimizer.type: {self.type!r} cannot update from gradients and weights alone ({error}). One that "
+                "needs the loss itself, such as L-BFGS, takes a loop of your own around rnnjax.RNN."
+            ) from error
         return self.bounded(values, optax.apply_updates(params, updates)), self._flatten(nested)  # type: ignore[arg-type]
 
 
@@ -112,6 +128,7 @@ OPTIMIZERS = Registry(OptimizerSpec, default="adam", open_to_users=True)
 @OPTIMIZERS.add("sgd")
 class SGD(OptimizerSpec):
     momentum: Rate = 0.0
+    """0 keeps no state."""
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.trace(values["momentum"]) if self.momentum else optax.identity()
@@ -123,8 +140,11 @@ class SGD(OptimizerSpec):
 @OPTIMIZERS.add("adam")
 class Adam(OptimizerSpec):
     b1: Rate = 0.9
+    """Decay of the gradient's mean."""
     b2: Rate = 0.999
+    """Decay of its mean square."""
     eps: Positive = 1e-8
+    """Added to the divisor."""
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.scale_by_adam(values["b1"], values["b2"], values["eps"])
@@ -145,6 +165,7 @@ class AdamW(Adam):
 class Adagrad(OptimizerSpec):
     lr: Annotated[float, Field(ge=0)] = 1e-2
     eps: Positive = 1e-10
+    """Added to the divisor."""
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.scale_by_rss(0.0, values["eps"] ** 2)  # optax adds it under the root
@@ -153,7 +174,9 @@ class Adagrad(OptimizerSpec):
 @OPTIMIZERS.add("rmsprop")
 class RMSprop(OptimizerSpec):
     decay: Rate = 0.99
+    """Of the gradient's mean square."""
     eps: Positive = 1e-8
+    """Added to the divisor."""
 
     def direction(self, values: Values) -> optax.GradientTransformation:
         return optax.scale_by_rms(values["decay"], values["eps"], eps_in_sqrt=False)

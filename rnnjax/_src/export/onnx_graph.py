@@ -13,6 +13,9 @@ _ARITHMETIC: dict[Any, str] = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", 
 _ARITHMETIC |= {"mod": "Mod", "max": "Max", "min": "Min"}
 
 
+_SMALL = 64  # values
+
+
 def element_type(dtype: Any) -> int:
     return onnx.TensorProto.STRING if np.dtype(dtype).kind in "UO" else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
@@ -30,6 +33,7 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.sizes: dict[str, str] = {}  # by expression, like "batch"; each is an int64 of shape [1]
+        self.small: dict[str, np.ndarray] = {}  # the values of small constants, by name
         self._known: dict[Any, str] = {}
         self._numbers = itertools.count()
 
@@ -49,14 +53,20 @@ class Graph:
 
     def constant(self, value: Any, dtype: Any = None) -> str:
         array, root = np.asarray(value, dtype), self.root
-        key = (array.dtype, array.shape, array.tobytes()) if array.size < 64 else object()
+        key = (array.dtype, array.shape, array.tobytes()) if array.size < _SMALL else object()
         if key not in root._known:
             root._known[key] = self.name("constant")
+            root.small |= {root._known[key]: array} if array.size < _SMALL else {}
             stored = array.astype(object) if array.dtype.kind == "U" else array
             root.constants.append(numpy_helper.from_array(stored, root._known[key]))
         return root._known[key]
 
+    def concatenate(self, values: Sequence[str], axis: int) -> str:
+        return self.op("Concat", *values, axis=axis) if values[1:] else values[0]
+
     def cast(self, value: str, dtype: Any) -> str:
+        if value in self.root.small:
+            return self.constant(self.root.small[value].astype(dtype))
         return self.op("Cast", value, to=element_type(dtype))
 
     def integers(self, sizes: Sequence[Any]) -> str:
@@ -64,7 +74,7 @@ class Graph:
         if all(isinstance(each, int | np.integer) for each in sizes):
             return self.constant(sizes, np.int64)
         parts = [self.root._size(ast.parse(str(each).replace("^", "**"), mode="eval").body) for each in sizes]
-        return self.root.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
+        return self.root.concatenate(parts, 0)
 
     def _size(self, term: Any) -> str:
         if isinstance(term, ast.Constant):
@@ -88,4 +98,6 @@ class Graph:
 
     def along(self, kind: str, value: str, axes: Sequence[int], **attributes: Any) -> str:
         """Without axes, these operators would take all."""
+        if kind == "Unsqueeze" and value in self.root.small:
+            return self.constant(np.expand_dims(self.root.small[value], tuple(axes)))
         return self.op(kind, value, self.integers(axes), **attributes) if len(axes) else value

@@ -124,9 +124,9 @@ RULES |= {
     "squeeze": lambda g, e, x: g.along("Squeeze", x, e.params["dimensions"]),
     "transpose": lambda g, e, x: g.transpose(x, e.params["permutation"]),
     "tile": lambda g, e, x: g.op("Tile", x, g.integers(e.params["reps"])),
-    "concatenate": lambda g, e, *x: g.op("Concat", *x, axis=e.params["dimension"]),
-    "stack": lambda g, e, *x: g.op(
-        "Concat", *(g.along("Unsqueeze", each, [e.params["axis"]]) for each in x), axis=e.params["axis"]
+    "concatenate": lambda g, e, *x: g.concatenate(x, e.params["dimension"]),
+    "stack": lambda g, e, *x: g.concatenate(
+        [g.along("Unsqueeze", each, [e.params["axis"]]) for each in x], e.params["axis"]
     ),
     "unstack": lambda g, e, x: [
         g.op("Gather", x, g.constant(at, np.int64), axis=e.params["axis"]) for at in range(len(e.outvars))
@@ -234,6 +234,12 @@ def _gather(g: Graph, e: Any, x: str, index: str) -> str:
     numbers, sizes = e.params["dimension_numbers"], e.params["slice_sizes"]
     shape, places = e.invars[0].aval.shape, range(e.invars[1].aval.ndim - 1)
     shared, indexed = list(numbers.operand_batching_dims), list(numbers.start_index_map)
+    if not places and index in g.root.small:
+        first = dict(zip(indexed, g.root.small[index].tolist(), strict=True))
+        for axis in (axis for axis, size in enumerate(sizes) if size != shape[axis]):
+            start = first.get(axis, 0)
+            x = g.op("Slice", x, *map(g.integers, ([start], [start + sizes[axis]], [axis])))
+        return g.along("Squeeze", x, numbers.collapsed_slice_dims)
     if not places:
         starts = g.op("Concat", g.cast(index, np.int64), g.integers([0]), axis=0)
         first = g.op(

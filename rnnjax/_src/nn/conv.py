@@ -66,9 +66,13 @@ class Conv1D(Layer):
 @LAYERS.add("conv1d")
 class Conv1DSpec(LayerSpec):
     size: Count = 64
-    width: Count | None = None  # the stride by default, and at least 3
+    """Features coming out."""
+    width: Count | None = None
+    """Steps that an output reads; by default the stride, and at least 3."""
     stride: Count = 1
+    """Steps between outputs."""
     activation: Activation = "linear"
+    """Applied to the output."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         if self.width and self.width < self.stride:

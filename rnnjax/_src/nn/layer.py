@@ -103,7 +103,9 @@ def _check_name(name: str) -> str:
 
 class LayerSpec(Spec):
     type: str
+    """Or a registered one."""
     name: Annotated[str, AfterValidator(_check_name)]
+    """By default its type: `gru`, `gru_2` and so on."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         raise NotImplementedError

@@ -59,6 +59,8 @@ class Network:
         self.trained = _thawed([name for name, variable, _ in stored if isinstance(variable, nnx.Param)], frozen)
         self.statistics = [name for name, variable, _ in stored if isinstance(variable, nnx.BatchStat)]
         self.sparse = f"{specs[0].name}/table" if isinstance(specs[0], EmbeddingSpec) and specs[0].sparse else None
+        owners = {name.partition("/")[0] for name in self.shapes}
+        self.with_weights = [name for name in (*(spec.name for spec in specs), "head") if name in owners]  # in order
         parts = {**self._outline.by_name, "head": self._outline.head}
         # These multiply by their weights' rows where those lie, so they need not be gathered.
         self.takes_shards = {f"{name}/w" for name, part in parts.items() if type(part) is Dense}

@@ -19,11 +19,17 @@ from rnnjax._src.spec.notes import note_once
 @LAYERS.add("mingru", "minlstm", "sru", "lru", "rglru")
 class StackSpec(LayerSpec):
     size: Count = 64
+    """Units in each layer and direction."""
     layers: Count = 1
+    """How many are stacked."""
     bidirectional: bool = False
+    """Also run backwards, which doubles the features coming out."""
     dropout: Rate = 0.0
+    """Between its layers."""
     residual: bool = False
-    mlp: Natural | None = None  # a block's hidden width, in multiples of size; 2 by default
+    """Put each layer in a residual block."""
+    mlp: Natural | None = None
+    """With `residual`: a block's hidden width, in multiples of `size`; 2 by default."""
 
     @model_validator(mode="after")
     def _mlp_has_a_block(self) -> "StackSpec":
@@ -60,6 +66,7 @@ class StackSpec(LayerSpec):
 @LAYERS.add("slstm")
 class GatedSpec(StackSpec):
     recurrent_dropout: Rate = 0.0
+    """On the state that enters the recurrent matmul, with one mask for each sequence."""
 
     def rates(self) -> dict[str, float]:
         return {**super().rates(), "recurrent_dropout": self.recurrent_dropout}
@@ -68,6 +75,7 @@ class GatedSpec(StackSpec):
 @LAYERS.add("gru")
 class ZonedSpec(GatedSpec):
     zoneout: Rate = 0.0
+    """How likely each unit of the state is to keep its old value."""
 
     def stack_options(self) -> dict[str, Any]:
         return {"zoneout": self.zoneout}
@@ -76,7 +84,9 @@ class ZonedSpec(GatedSpec):
 @LAYERS.add("lstm")
 class LSTMSpec(ZonedSpec):
     layer_norm: bool = False
+    """Normalise the gates and the cell state."""
     projection: Count | None = None
+    """Map the output and the recurrent state down to this many features."""
 
     def cell(self) -> Callable[..., Cell]:
         return functools.partial(super().cell(), layer_norm=self.layer_norm, projection=self.projection)
@@ -88,6 +98,7 @@ class LSTMSpec(ZonedSpec):
 @LAYERS.add("rnn")
 class ElmanSpec(ZonedSpec):
     activation: Literal["tanh", "relu"] = "tanh"
+    """Of the state."""
 
     def cell(self) -> Callable[..., Cell]:
         return functools.partial(super().cell(), activation=self.activation)

@@ -34,7 +34,9 @@ class Dense(Layer):
 @LAYERS.add("dense")
 class DenseSpec(LayerSpec):
     size: Count = 64
+    """Features coming out."""
     activation: Activation = "linear"
+    """Applied to the output."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         return Dense(inputs, self.size, self.activation, rngs)
@@ -57,6 +59,7 @@ class Dropout(Layer):
 @LAYERS.add("dropout")
 class DropoutSpec(LayerSpec):
     rate: Rate = 0.1
+    """The share that is dropped."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         return Dropout(self.name, inputs)
@@ -99,8 +102,11 @@ class Embedding(Layer):
 @LAYERS.add("embedding")
 class EmbeddingSpec(LayerSpec):
     size: Count = 64
-    vocab: Count | None = None  # the data's by default
-    sparse: bool = False  # only the rows that a batch touches are updated
+    """Features coming out. It must be the first layer, and text gets one if the model has none."""
+    vocab: Count | None = None
+    """By default the largest id plus one, or the tokenizer's."""
+    sparse: bool = False
+    """Update only the rows that a batch touches."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         return Embedding(inputs, self.size, rngs)

@@ -61,7 +61,8 @@ class UserModule(Layer):
 class ModuleSpec(LayerSpec):
     """Stands in a stored config for the module, whose code a run never holds."""
 
-    vocab: Count | None = None  # of the module's `nnx.Embed`, if it has one
+    vocab: Count | None = None
+    """Of its `nnx.Embed`. A stored config has this layer in place of a module of your own."""
 
     def build(self, inputs: int, rngs: nnx.Rngs) -> Layer:
         raise ConfigError(

@@ -12,32 +12,37 @@ from rnnjax._src.ops.libraries import cpu_identity
 from rnnjax._src.spec.cache import cache_dir
 
 
-@contextlib.contextmanager
-def persistent_compilation() -> Iterator[None]:
-    """A cache that the user has set up is left as it is."""
+def _settings() -> dict[str, object]:
     # Only process 0 writes to the cache, and with jax 0.12 a program from there deadlocks beside a fresh one.
-    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
-        yield
-        return
+    if jax.process_count() > 1:
+        return {"jax_enable_compilation_cache": False}
+    if jax.config.values["jax_compilation_cache_dir"]:  # the user's own
+        return {}
     # Machines that share a home folder must not run code compiled for another CPU.
     folder = cache_dir(f"xla-{hashlib.sha256(cpu_identity().encode()).hexdigest()[:12]}")
-    ours = {
+    return {
         "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0,  # or most of our programs would be skipped
         "jax_persistent_cache_min_entry_size_bytes": -1,
     }
-    before = {key: jax.config.values[key] for key in ours}
 
-    def apply(settings: dict[str, object]) -> None:
-        for key, value in settings.items():
-            jax.config.update(key, value)
+
+def _apply(settings: dict[str, object]) -> None:
+    for key, value in settings.items():
+        jax.config.update(key, value)
+    if settings:
         compilation_cache.reset_cache()  # JAX looks at the settings only once
 
-    apply(ours)
+
+@contextlib.contextmanager
+def persistent_compilation() -> Iterator[None]:
+    ours = _settings()
+    before = {key: jax.config.values[key] for key in ours}
+    _apply(ours)
     try:
         with warnings.catch_warnings():
             # An entry cut short by a kill or a full disk costs a compilation, and nothing more.
             warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
             yield
     finally:
-        apply(before)
+        _apply(before)

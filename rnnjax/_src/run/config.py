@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    SerializeAsAny,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from rnnjax._src.data import arrays, images, synthetic, ucr  # noqa: F401  (each registers its type)
 from rnnjax._src.data.source import SOURCES, DataSpec
@@ -21,6 +29,7 @@ from rnnjax._src.spec.base import Count, Seed, Spec, invalid, listed
 from rnnjax._src.spec.decoding import read_text
 from rnnjax._src.spec.documents import MAX_CHARACTERS, KeyPath, explain, line_of, parse_yaml, plain
 from rnnjax._src.spec.errors import ConfigError, suggest
+from rnnjax._src.spec.json_schema import config_schema
 from rnnjax._src.spec.notes import note
 from rnnjax._src.tasks import classification, forecast, language_model, regression, seq2seq  # noqa: F401
 from rnnjax._src.tasks.task import TASKS, TaskSpec
@@ -33,15 +42,25 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 class TrainSpec(Spec):
     batch_size: Count = 64
-    steps: Count | None = None  # 1,000 when epochs is not given either
+    """Examples an update, over all devices. An epoch's last batch is padded and masked."""
+    steps: Count | None = None
+    """The length of the run; 1,000 unless `epochs` is given."""
     epochs: Count | None = None
+    """The length of the run, in place of `steps`."""
     eval_every: Count | None = None
-    checkpoint_every: Count | None = None  # once a minute by default
+    """Steps between validations and log records; an epoch by default, with `steps` kept within 50 to 500."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints; once a minute by default. The last step is always saved."""
     patience: Count | None = None
+    """Stop after this many validations without a better loss."""
     precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` rounds the operands of matmuls. Parameters, cell state and loss stay float32."""
     log_grad_norm: bool = False
+    """Put the gradient's norm in the history. With `optimizer.clip_norm` it is there anyway."""
     init_from: str | None = None
+    """A run directory. Layers start from the weights that they have there under the same name."""
     freeze: Annotated[list[str], listed(str)] = []  # noqa: RUF012
+    """Layers that are not trained, or parts of them, like `encoder/layer0`."""
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainSpec":
@@ -81,9 +100,14 @@ def _known_kernel(name: str) -> str:
     return name
 
 
+_AutoOrCount = Annotated[Any, PlainValidator(_auto_or_count, Literal["auto"] | Count)]
+
+
 class MeshSpec(Spec):
-    data: Annotated[int, Field(ge=-1)] = -1  # devices that share each batch; -1 for all
-    fsdp: Count = 1  # devices that share the weights and their optimizer state, and each batch too
+    data: Annotated[int, Field(ge=-1)] = -1
+    """Devices that share each batch; -1 for all."""
+    fsdp: Count = 1
+    """Devices that share the weights and their optimizer state, and each batch too."""
 
     @model_validator(mode="after")
     def _supported(self) -> "MeshSpec":
@@ -96,28 +120,46 @@ class ExecutionSpec(Spec):
     """How to compute. None of it changes the result beyond rounding."""
 
     device: Literal["auto", "cpu", "gpu", "cuda", "tpu"] = "auto"
-    kernel: Annotated[str, AfterValidator(_known_kernel)] = "auto"
-    cuda_graphs: Annotated[Any, PlainValidator(_auto_or_flag)] = "auto"
-    steps_per_dispatch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
-    micro_batch: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
-    time_chunk: Annotated[Any, PlainValidator(_auto_or_count)] = "auto"
-    embedding: Literal["auto", "device", "host"] = "auto"  # where a sparse table lives
+    """One that is absent is an error."""
+    kernel: Annotated[str, AfterValidator(_known_kernel), WithJsonSchema({"enum": ["auto", *KERNELS]})] = "auto"
+    """One that cannot run is an error."""
+    cuda_graphs: Annotated[Any, PlainValidator(_auto_or_flag, Literal["auto"] | bool)] = "auto"
+    """Capture the update in CUDA graphs."""
+    steps_per_dispatch: _AutoOrCount = "auto"
+    """The most updates in one call to the device."""
+    micro_batch: _AutoOrCount = "auto"
+    """The most examples that a device takes through the model at once. Gradients are summed exactly."""
+    time_chunk: _AutoOrCount = "auto"
+    """The most time steps whose activations are held at once."""
+    embedding: Literal["auto", "device", "host"] = "auto"
+    """Where a sparse table lives."""
     residency: Literal["auto", "device", "stream"] = "auto"
-    memory_limit: Annotated[Any, PlainValidator(_auto_or_bytes)] = "auto"
+    """Whether the data stays on the device, or is streamed from the host."""
+    memory_limit: Annotated[Any, PlainValidator(_auto_or_bytes, str | int)] = "auto"
+    """Like `1GiB`: for parameters, optimizer state, data and activations, on each device."""
     mesh: MeshSpec = MeshSpec()
+    """Batches are sharded over `data` x `fsdp` devices."""
 
 
 class Config(Spec):
     """A whole run, validated and frozen. `Config.load` builds one; docs/config.md lists the keys."""
 
     seed: Seed = 0
+    """Of the initial weights and of dropout."""
     data: Annotated[SerializeAsAny[DataSpec], SOURCES.validator]
+    """What to train on."""
     task: Annotated[SerializeAsAny[TaskSpec], TASKS.validator]
+    """What to predict. It adds the output layer, named `head`."""
     model: Annotated[list[Annotated[SerializeAsAny[LayerSpec], LAYERS.validator]], Field(min_length=1)]
+    """The layers, in order. The default is one `lstm`, bidirectional for `seq2seq`."""
     optimizer: Annotated[SerializeAsAny[OptimizerSpec], OPTIMIZERS.validator] = Adam(type="adam")
+    """The formulas are PyTorch's, and so are the defaults but for RMSprop's `lr`."""
     train: TrainSpec = TrainSpec()
+    """How long to train, and in what batches."""
     execution: ExecutionSpec = ExecutionSpec()
-    sweep: Annotated[SweepSpec | None, Field(exclude=True)] = None  # never stored with a run: it may hold a password
+    """These keys change speed and memory, and the result by rounding only."""
+    sweep: Annotated[SweepSpec | None, Field(exclude=True)] = None
+    """Only `rnnjax sweep` reads it. It is not stored with a run, since it may hold a password."""
 
     @model_validator(mode="before")
     @classmethod
@@ -155,6 +197,11 @@ class Config(Spec):
         if self.execution.embedding == "host" and not sparse:
             raise invalid("execution.embedding: only an embedding with sparse: true can stay on the host.", "execution")
         return self
+
+    @classmethod
+    def model_json_schema(cls, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Of configs as people write them, with the parts that are registered now."""
+        return config_schema(cls, (SOURCES, TASKS, LAYERS, OPTIMIZERS))
 
     @classmethod
     def load(cls, source: "ConfigSource", *, overrides: Sequence[str] = ()) -> "Config":

@@ -82,7 +82,7 @@ def inherited_weights(config: Config, schema: Schema, network: Network) -> Array
     kinds = [{each.name: each.type for each in layers} for layers in (past.config.model, network.specs)]
     taken: Arrays = {}
     fresh = []
-    for layer in dict.fromkeys(name.partition("/")[0] for name in network.shapes):
+    for layer in network.with_weights:
         old, new = (
             {name: list(each.shape) for name, each in arrays.items() if name.startswith(f"{layer}/")}
             for arrays in (saved, network.shapes)

@@ -94,8 +94,7 @@ class Run:
         return f"<rnnjax.Run: {self.config.task.type}, {self.summary['steps']:,} steps, {self.path or 'in memory'}>"
 
     def _repr_html_(self) -> str:
-        network = self._parts.network
-        order = [*(each.name for each in network.specs), "head"]
+        network, order = self._parts.network, self._parts.network.with_weights
         shapes = dict(sorted(network.shapes.items(), key=lambda item: order.index(item[0].partition("/")[0])))
         weights, config = weights_table(shapes, network.trained), dump_yaml(self.config.model_dump(exclude_none=True))
         return run_card(repr(self).strip("<>"), self.summary, weights, config)

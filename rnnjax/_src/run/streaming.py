@@ -47,8 +47,10 @@ class Stream:
             except IndexError:
                 raise DataError(f"stream: {rows!r:.60} are not among its {len(self._fresh)} rows.") from None
 
-    def _forward(self, params: Params, batch: Batch, carry: ModelCarry, fresh: Array) -> tuple[Array, ModelCarry]:
-        return self._parts.task.forward(self._parts.network.bind(params), restarted(batch, fresh), carry, self._ctx)
+    def _forward(self, params: Params, x: Array, lengths: Any, carry: Any, fresh: Array | None) -> tuple[Array, Any]:
+        batch = Batch(x, lengths) if fresh is None else restarted(Batch(x, lengths), fresh)
+        ctx = self._ctx.step_by_step() if x.shape[1] == self._stride else self._ctx
+        return self._parts.task.forward(self._parts.network.bind(params), batch, carry, ctx)
 
     def _begin(self, x: np.ndarray) -> None:
         self._fresh, self._known = np.ones(len(x), bool), np.zeros_like(x[:, :1])
@@ -56,12 +58,12 @@ class Stream:
         self._held, self._waiting = np.zeros((len(x), self._stride, *x.shape[2:]), x.dtype), np.zeros(len(x), np.int32)
         self._carry = blank_carry(self._parts.network, self._parts.task, Batch(self._held, None), self._ctx)  # type: ignore[arg-type]
 
-    def _run(self, x: np.ndarray, lengths: np.ndarray) -> tuple[Array, ModelCarry]:
-        batch = Batch(x, lengths if self._stride > 1 else None)  # type: ignore[arg-type]
-        return self._advance(self._params, batch, self._carry, self._fresh.copy())
+    def _run(self, x: np.ndarray, lengths: np.ndarray | None) -> tuple[Array, ModelCarry]:
+        fresh = self._fresh.copy() if self._fresh.any() else None  # each array that is passed costs microseconds
+        return self._advance(self._params, x, lengths if self._stride > 1 else None, self._carry, fresh)
 
     def __call__(self, chunk: Any) -> np.ndarray:
-        (x, names), stride = self._read(chunk), self._stride
+        x, names = self._read(chunk)
         if self._carry is None:
             self._begin(x)
             self._names = names
@@ -73,9 +75,20 @@ class Stream:
             raise DataError(
                 f"stream: it holds {len(self._fresh)} sequences, but got {len(x)}. Call reset() to start anew."
             )
-        x = np.concatenate([self._known, x], axis=1)
-        x = fill_from_past(x, np.isfinite(x), axis=1)[:, 1:]
-        self._known, rows, steps = x[:, -1:].copy(), np.arange(len(x))[:, None], x.shape[1]
+        if not np.isfinite(x).all():
+            x = np.concatenate([self._known, x], axis=1)
+            x = fill_from_past(x, np.isfinite(x), axis=1)[:, 1:]
+        self._known, task = x[:, -1:].copy(), self._parts.task
+        if x.shape[1] == self._stride == 1:  # nothing to hold back or to cut up
+            output, self._carry = self._run(x, None)
+            self._fresh[:] = False
+        else:
+            outputs = self._in_strides(x)
+            output = np.concatenate(outputs, axis=1) if task.ends.pooling is None else outputs[-1]  # type: ignore[assignment]
+        return task.shaped(task.decode(np.asarray(output), self._distribution), self._distribution)
+
+    def _in_strides(self, x: np.ndarray) -> list[Array]:
+        rows, steps, stride = np.arange(len(x))[:, None], x.shape[1], self._stride
         joined = np.concatenate([self._held, np.zeros_like(x), np.zeros_like(self._held)], axis=1)
         joined[rows, self._waiting[:, None] + np.arange(steps)] = x
         strides, self._waiting = np.divmod(self._waiting + steps, stride)
@@ -90,10 +103,4 @@ class Stream:
             at += size
         if self._waiting.any():  # read as the end of the sequence for now, and again once their stride is full
             outputs.append(self._run(self._held, self._waiting)[0])
-        return self._shaped(
-            np.concatenate(outputs, axis=1) if self._parts.task.ends.pooling is None else np.asarray(outputs[-1])
-        )
-
-    def _shaped(self, output: np.ndarray) -> np.ndarray:
-        task = self._parts.task
-        return task.shaped(task.decode(output, self._distribution), self._distribution)
+        return outputs

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rnnjax._src.spec.base import Count, Natural, Seed, Spec, invalid
+from rnnjax._src.spec.base import Count, Natural, Seed, Spec, as_list, invalid
 
 _KINDS = ("choices", "uniform", "log_uniform", "int")
 _Ends = Annotated[list[float], Field(min_length=2, max_length=2)]
@@ -19,11 +19,17 @@ class Axis(Spec):
     """The values of one key."""
 
     choices: Annotated[list[Any], Field(min_length=1)] | None = None
+    """The same as a bare list."""
     uniform: _Ends | None = None
+    """`[low, high]`, ends included."""
     log_uniform: _Ends | None = None
+    """Likewise, evenly in the logarithm."""
     int: _WholeEnds | None = None
+    """Likewise, whole numbers."""
     step: _Step | None = None
+    """Goes with `int`."""
     points: Annotated[Count, Field(ge=2, le=MAX_TRIALS)] | None = None
+    """How many values `uniform` or `log_uniform` has. A grid needs it."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Axis":
@@ -57,24 +63,41 @@ class Axis(Spec):
 
 
 def _as_axis(given: Any) -> Any:
-    return given if isinstance(given, dict | Axis) else {"choices": given if isinstance(given, list) else [given]}
+    return given if isinstance(given, dict | Axis) else {"choices": as_list(given)}
 
 
 class SweepSpec(Spec):
-    space: Annotated[dict[str, Annotated[Axis, BeforeValidator(_as_axis)]], Field(min_length=1)]
+    space: Annotated[
+        dict[str, Annotated[Axis, BeforeValidator(_as_axis, Axis | list[Any] | str | float | bool | None)]],
+        Field(min_length=1),
+    ]
+    """The values of each key to vary, like `optimizer.lr`: a list of choices, or a range."""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+    """32, or the whole grid. Fewer than the grid are drawn from all over it."""
     sampler: Literal["random", "grid", "tpe"] = "random"
-    seed: Seed = 0  # of the sampler
-    seeds: Annotated[int, Field(ge=1, le=1000)] = 1  # repeats of each trial
+    """How the trials are chosen."""
+    seed: Seed = 0
+    """Of the sampler."""
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Repeats of each trial."""
     metric: str = "loss"
+    """Any validation metric. Higher is better for `accuracy`, `mean_recall`, `bleu` and `coverage`."""
     pruner: Literal["none", "halving"] = "none"
+    """`halving` stops the worse trials early."""
     reduction: Annotated[int, Field(ge=2)] = 3
+    """One in this many survives each rung."""
     rungs: Annotated[int, Field(ge=1, le=8)] | None = None
+    """By default 1 to 3, by the number of trials."""
     keep: Natural = 3
+    """The best trials, which keep their weights."""
     workers: Count | None = None
+    """Processes; chosen by default."""
     group_size: Count | None = None
+    """Trials in one program; chosen by default."""
     storage: Annotated[str | None, Field(repr=False)] = None
-    name: str | None = None  # of the study in `storage`
+    """A database's URL, in place of a journal in the directory."""
+    name: str | None = None
+    """Of the study in `storage`."""
 
     @model_validator(mode="after")
     def _searchable(self) -> "SweepSpec":

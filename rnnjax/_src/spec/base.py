@@ -21,9 +21,13 @@ def invalid(message: str, key: str | None = None) -> PydanticCustomError:
     return PydanticCustomError("rnnjax", "{message}", {"message": message, "key": key})
 
 
+def as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
+
+
 def listed(each: Any) -> BeforeValidator:
     """Lets one value stand for a list of it."""
-    return BeforeValidator(lambda given: given if isinstance(given, list) else [given], each | list[each])
+    return BeforeValidator(as_list, each | list[each])
 
 
 class Spec(BaseModel):
@@ -48,7 +52,7 @@ class Registry(Generic[SpecT]):
     """The classes that one config section can name under `type`."""
 
     def __init__(self, base: type[SpecT], default: str | None = None, open_to_users: bool = False) -> None:
-        self._base, self._default = base, default
+        self.base, self.default = base, default
         self._hint = f" {REGISTER_HINT}" * open_to_users
         self.classes: dict[str, type[SpecT]] = {}
         self.validator = BeforeValidator(self._parse)
@@ -61,11 +65,11 @@ class Registry(Generic[SpecT]):
         return register
 
     def _parse(self, given: Any) -> SpecT:
-        if isinstance(given, self._base):
+        if isinstance(given, self.base):
             return given
         if not isinstance(given, dict):
             raise invalid(f"expected keys and values, like {{type: {next(iter(self.classes))}}}, but got {given!r}.")
-        name = given.get("type", self._default)
+        name = given.get("type", self.default)
         if name is None:
             raise invalid(f"the key 'type' is missing. Choose from: {', '.join(self.classes)}.")
         if not isinstance(name, str) or name not in self.classes:

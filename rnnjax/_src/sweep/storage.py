@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import time
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -124,7 +125,9 @@ def storage_explained(url: str | None) -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook, of a bar that we do not use
+            yield
     except OSError as error:
         raise TrainingError(f"{error.filename or 'sweep'}: {error.strerror}. Make room, then resume.") from None
     except Exception as error:

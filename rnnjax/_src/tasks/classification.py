@@ -1,7 +1,7 @@
 """Predicting a class, by cross-entropy."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,8 +34,12 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 @TASKS.add("classification")
 class ClassificationSpec(LabelSpec):
-    loss: Annotated[str, one_of(*CATEGORICAL)] = "cross_entropy"
-    class_weights: Annotated[Any, PlainValidator(_check_weights)] = None
+    loss: one_of(*CATEGORICAL) = "cross_entropy"  # type: ignore[valid-type]
+    """Or a registered one."""
+    class_weights: Annotated[
+        Any, PlainValidator(_check_weights, Literal["balanced"] | dict[str, float] | list[float] | None)
+    ] = None
+    """`balanced`; `{label: weight}`, with 1 for the rest; or a list in sorted order of the classes."""
 
     def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> Task:
         return Classification(self, schema, self.ends(schema, len(schema.classes or ()), layers))

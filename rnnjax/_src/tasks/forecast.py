@@ -23,10 +23,14 @@ from rnnjax._src.tasks.task import TASKS, Output, Task, require_every_step
 
 @TASKS.add("forecast")
 class ForecastSpec(NumericSpec):
-    horizon: Count | None = None  # 1 for a table; that of y for arrays
+    horizon: Count | None = None
+    """Steps to predict, all at once. By default 1 for a table, and that of `y` for arrays."""
     relative: bool = False
+    """Take the window's last value off the targets and their inputs, and add it back to the forecast."""
     per_column: bool = False
-    season: Count | None = None  # of the seasonal baseline; from the calendar by default
+    """Run each target's past alone through shared weights, beside only the static and known-future inputs."""
+    season: Count | None = None
+    """Steps that the seasonal baseline repeats; by default from the calendar."""
 
     def goal(self) -> Goal:
         return Goal(kind="forecast", horizon=self.horizon, season=self.season)

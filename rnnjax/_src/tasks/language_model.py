@@ -25,6 +25,7 @@ from rnnjax._src.tasks.tokens import TokenSpec, TokenTask
 @TASKS.add("language_model")
 class LanguageModelSpec(TokenSpec):
     tied: bool = False
+    """Score the next token with the embedding's own table."""
 
     def goal(self) -> Goal:
         return Goal(kind="language_model", per_step=True)

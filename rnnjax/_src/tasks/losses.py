@@ -1,13 +1,13 @@
 """The losses that a config can name. Each maps predictions and targets to a loss for every target."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from rnnjax._src.spec.base import REGISTER_HINT, invalid
 from rnnjax._src.spec.errors import ConfigError, suggest
@@ -36,14 +36,17 @@ REGISTERED: dict[str, Loss] = {}
 
 
 def one_of(*built_in: str) -> Any:
-    """Validates a `loss` key."""
+    """The type of a `loss` key."""
 
     def check(name: str) -> str:
         if name not in (*built_in, *REGISTERED):
             raise invalid(f"{name!r} is not allowed. {suggest(name, [*built_in, *REGISTERED])} {REGISTER_HINT}")
         return name
 
-    return AfterValidator(check)
+    def name_choices(schema: dict[str, Any]) -> None:
+        schema["examples"] = [*built_in, *REGISTERED]
+
+    return Annotated[str, AfterValidator(check), Field(json_schema_extra=name_choices)]
 
 
 def find_loss(name: str, built_in: Mapping[str, Loss]) -> Loss:

@@ -18,8 +18,10 @@ from rnnjax._src.tasks.task import TASKS, LabelSpec, Metrics, Output, PooledSpec
 
 
 class NumericSpec(PooledSpec):
-    loss: Annotated[str, one_of(*NUMERIC, "quantile")] = "mse"
+    loss: one_of(*NUMERIC, "quantile") = "mse"  # type: ignore[valid-type]
+    """Or a registered one. It is taken on z-scores."""
     quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)] | None = None
+    """For `loss: quantile`, which they imply; by default `[0.1, 0.9]`. The median is always added."""
 
     @model_validator(mode="before")
     @classmethod

@@ -29,17 +29,24 @@ from rnnjax._src.tasks.tokens import TokenSpec, TokenTask
 _Layers = Annotated[
     list[Annotated[SerializeAsAny[LayerSpec], LAYERS.validator]],
     Field(min_length=1),
-    BeforeValidator(lambda given: named([given] if isinstance(given, dict) else given, "decoder_")),
+    BeforeValidator(
+        lambda given: named([given] if isinstance(given, dict) else given, "decoder_"), LayerSpec | list[LayerSpec]
+    ),
 ]
 
 
 @TASKS.add("seq2seq")
 class Seq2SeqSpec(TokenSpec):
     attention: Scoring = "dot"
+    """How the decoder scores the encoder's outputs."""
     decoder: _Layers | None = None
+    """Layers, as under `model`. By default the model's last recurrent layer, in one direction."""
     beam: Annotated[int, Field(ge=1, le=256)] = 1
+    """1 is greedy."""
     length_penalty: Annotated[float, Field(ge=0)] = 0.0
-    max_length: Count | None = None  # of an output; by default a quarter more than the longest in training
+    """The beam with the highest log-probability / length^penalty wins."""
+    max_length: Count | None = None
+    """Tokens to write at most; by default a quarter more than the longest training target."""
 
     def goal(self) -> Goal:
         return Goal(kind="seq2seq")

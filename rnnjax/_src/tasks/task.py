@@ -25,6 +25,9 @@ Metrics = dict[str, float]
 
 class TaskSpec(Spec):
     type: str
+    """By default `forecast` for tables, `regression` for `arrays`, `language_model` for `text`, `seq2seq` for `pairs`,
+    and else `classification`.
+    """
 
     def goal(self) -> Goal:
         raise NotImplementedError
@@ -35,13 +38,16 @@ class TaskSpec(Spec):
 
 class PooledSpec(TaskSpec):
     pool: Pooling = "last"
+    """How the valid steps become one vector."""
 
 
 class LabelSpec(PooledSpec):
     """A task whose targets belong to the sequence or to each of its steps."""
 
     per_step: bool = False
+    """A target at every step."""
     warmup: Natural = 0
+    """With `per_step`: first steps left out of the loss and the metrics."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> "LabelSpec":

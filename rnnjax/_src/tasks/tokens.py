@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,8 @@ from rnnjax._src.tasks.task import Metrics, Output, Task, TaskSpec, everywhere, 
 
 
 class TokenSpec(TaskSpec):
-    loss: Annotated[str, one_of(*CATEGORICAL)] = "cross_entropy"
+    loss: one_of(*CATEGORICAL) = "cross_entropy"  # type: ignore[valid-type]
+    """Or a registered one."""
 
 
 SpecT = TypeVar("SpecT", bound=TokenSpec)

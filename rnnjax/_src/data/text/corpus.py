@@ -60,11 +60,18 @@ def _write(writer: Writer, split: str, pieces: Iterable[Piece], tokenizer: Token
 class CorpusSpec(TextSpec):
     tokenizer: TokenizerName = "char"
     window: Count = 128
+    """Tokens between truncations of the gradient."""
     separator: Annotated[str, Field(min_length=1)] | None = None
+    """The string between two documents in a file."""
     carry: bool = True
-    # A prompt is read from a fresh state. A model that training never shows one writes rubbish after a short prompt.
+    """Without it, windows are shuffled and each starts afresh."""
     restart_every: Count | None = 32
+    """Windows after which a stream in training starts afresh, or null.
 
+    A model that training never shows a fresh state writes rubbish after a short prompt.
+    """
+
+    scale: ClassVar[bool] = False  # type: ignore[misc]  # tokens have none, so it is no key
     tasks: ClassVar[tuple[str, ...]] = ("language_model",)
 
     def _pieces(self, source: Any) -> Iterator[Piece]:

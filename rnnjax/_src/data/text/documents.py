@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.labels import class_numbers, fit_classes
 from rnnjax._src.data.prepared import Prepared, Writer, prepared
 from rnnjax._src.data.schema import Goal, Scaler, Schema
-from rnnjax._src.data.source import SOURCES, Dataset, Query, require_examples
+from rnnjax._src.data.source import SOURCES, Dataset, Query, require_examples, row_query
 from rnnjax._src.data.text import ragged
 from rnnjax._src.data.text.layouts import DocumentLayout, as_digits, border_mark, storage_type
 from rnnjax._src.data.text.records import DOCUMENTS, Block, Records
@@ -20,9 +20,6 @@ from rnnjax._src.data.text.spec import text_schema, tokenizer_of
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def _with_labels(records: Records) -> Iterator[Block]:
@@ -55,9 +52,13 @@ def _typed(labels: list[str], origin: str, numeric: bool) -> np.ndarray:
 @SOURCES.add("documents")
 class DocumentsSpec(ragged.RaggedSpec):
     text: ragged.ColumnKey = None
+    """Its column, by name or by number from 0; guessed by default."""
     label: ragged.ColumnKey = None
+    """Its column, likewise."""
     max_length: Count = 512
-    min_count: Count = 2  # so that training meets the id of unknown words
+    """Tokens. Longer texts are cut."""
+    min_count: Count = 2
+    """Rarer words share one id. It is above 1 so that training meets that id."""
 
     tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
 
@@ -138,10 +139,5 @@ class DocumentsSpec(ragged.RaggedSpec):
         return self._new(schema, source, labelled=True)
 
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
-        def as_frame(predicted: np.ndarray) -> "pd.DataFrame":
-            import pandas as pd
-
-            return pd.DataFrame(predicted[:, 0], columns=names)
-
         shown = 0 if names == schema.targets else slice(None)
-        return Query(self._new(schema, source, labelled=False), lambda predicted: predicted[:, 0, shown], as_frame)
+        return row_query(self._new(schema, source, labelled=False), names, lambda predicted: predicted[:, 0, shown])

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +14,7 @@ from rnnjax._src.data import splits
 from rnnjax._src.data.examples import Examples
 from rnnjax._src.data.prepared import Prepared, Writer, prepared
 from rnnjax._src.data.schema import Goal, Schema, TextColumns
-from rnnjax._src.data.source import SOURCES, Dataset, Query, existing, require_examples
+from rnnjax._src.data.source import SOURCES, Dataset, Query, existing, require_examples, row_query
 from rnnjax._src.data.text import ragged
 from rnnjax._src.data.text.layouts import PairLayout, border_mark, storage_type
 from rnnjax._src.data.text.reading import is_path, lines_of
@@ -23,9 +23,6 @@ from rnnjax._src.data.text.spec import TokenizerName, text_schema, tokenizer_of
 from rnnjax._src.spec.base import Count
 from rnnjax._src.spec.errors import ConfigError, DataError
 from rnnjax._src.spec.notes import note
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Files = str | Annotated[list[str], Field(min_length=2, max_length=2)] | None
 
@@ -76,13 +73,19 @@ def _references(stored: np.ndarray) -> list[list[str]]:
 @SOURCES.add("pairs")
 class PairsSpec(ragged.RaggedSpec):
     path: Files = None  # type: ignore[assignment]
+    """One file with two columns, or two aligned files: `[SOURCES, TARGETS]`. So are `val_path` and `test_path`."""
     val_path: Files = None  # type: ignore[assignment]
     test_path: Files = None  # type: ignore[assignment]
     source: ragged.ColumnKey = None
+    """Its column, by name or by number from 0; guessed by default."""
     target: ragged.ColumnKey = None
+    """Its column, likewise."""
     target_tokenizer: TokenizerName | None = None
+    """By default as `tokenizer`."""
     max_length: Count = 256
+    """Tokens. Longer training pairs are left out, and others cut."""
 
+    scale: ClassVar[bool] = False  # type: ignore[misc]  # tokens have none, so it is no key
     tasks: ClassVar[tuple[str, ...]] = ("seq2seq",)
 
     def tokenizer_names(self) -> list[str]:
@@ -203,11 +206,6 @@ class PairsSpec(ragged.RaggedSpec):
         return self._new(schema, _complete(records), records.origin, labelled=True)
 
     def query(self, schema: Schema, goal: Goal, source: Any, names: list[str]) -> Query:
-        def as_frame(predicted: np.ndarray) -> "pd.DataFrame":
-            import pandas as pd
-
-            return pd.DataFrame(predicted[:, 0], columns=names)
-
         records = Records(source, PAIRS, schema.text_columns or AlignedFiles.columns, labelled=False)
         examples = self._new(schema, records.blocks(), records.origin, labelled=False)
-        return Query(examples, lambda predicted: predicted[:, 0, 0].tolist(), as_frame)
+        return row_query(examples, names, lambda predicted: predicted[:, 0, 0].tolist())

@@ -22,7 +22,9 @@ ColumnKey = str | Natural | None
 
 class RaggedSpec(TextSpec):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """One character; found out by default."""
     quotes: Literal["auto", "trust", "text"] = "auto"
+    """`trust` believes every properly quoted cell; `text` takes no quote for more than a character."""
 
     def columns(self, first: str | int | None, second: str | int | None) -> TextColumns:
         return TextColumns(delimiter=self.delimiter, first=first, second=second, quotes=self.quotes)

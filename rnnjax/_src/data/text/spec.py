@@ -29,9 +29,13 @@ TokenizerName = Annotated[str, AfterValidator(_known_tokenizer)]
 
 class TextSpec(FileSpec):
     tokenizer: TokenizerName = "word"
+    """`byte`, `char`, `word`, or the path of a `tokenizers` JSON file."""
     lowercase: bool = False
+    """Before tokenising."""
     max_vocab: Count = 30_000
+    """Rarer characters or words share one id."""
     min_count: Count = 1
+    """Characters or words that training has fewer times share one id."""
 
     holds_text: ClassVar[bool] = True
 

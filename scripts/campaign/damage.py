@@ -1,0 +1,90 @@
+"""Flipped bits and truncation."""
+
+import os
+import random
+import shutil
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+import rnnjax
+from campaign.subjects import OLDER, REFUSED, SAME, Subject, compared, ended, result_of
+from rnnjax._src.run.checkpoints import read_latest, saved_steps
+from rnnjax._src.spec.notes import held_notes
+
+
+def flip(file: Path, rng: random.Random) -> None:
+    content = bytearray(file.read_bytes())
+    content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+    file.write_bytes(content)
+
+
+def truncate(file: Path, rng: random.Random) -> None:
+    os.truncate(file, rng.choice([0, *(rng.randrange(file.stat().st_size) for _ in range(3))]))
+
+
+WAYS = {"flipped bit": flip, "truncation": truncate}
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(each.relative_to(folder) for each in folder.rglob("*") if each.is_file() and each.stat().st_size)
+
+
+def _meaning(run: rnnjax.Run) -> str:
+    """What decides its predictions, besides the weights."""
+    return repr((run.config.model, run.config.task, run.config.train.precision, run._parts.task.schema))
+
+
+def _opened(subject: Subject, copy: Path) -> str:
+    with held_notes() as notes:
+        if subject.command == "sweep":
+            ours, theirs = map(rnnjax.Sweep.load, (copy, subject.unbroken))
+            if ours.summary != theirs.summary:
+                return "WRONG: another summary"
+            pairs = [(ours.runs[at], theirs.runs[at]) for at in theirs.runs]
+        else:
+            pairs = [(rnnjax.load(copy), rnnjax.load(subject.unbroken))]
+    for run, intact in pairs:
+        if _meaning(run) != _meaning(intact) or (run.summary != intact.summary and not notes):
+            return "WRONG: another config or summary, and nothing was said"
+        if run.summary["steps"] != intact.summary["steps"]:
+            return _as_before(run, subject, copy)
+        if (outcome := compared(run.params, intact.params)) != SAME:
+            return outcome
+    return SAME
+
+
+def _as_before(run: rnnjax.Run, subject: Subject, copy: Path) -> str:
+    older = shutil.copytree(subject.unbroken / "checkpoints", copy.with_name("older"))
+    shutil.rmtree(older / str(saved_steps(older)[-1]))
+    snapshot = read_latest(older)
+    return OLDER if snapshot and compared(run.params, snapshot.chosen) == SAME else "WRONG: weights of no checkpoint"
+
+
+def _without_log(result: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: each for name, each in result.items() if not name.endswith("history")}
+
+
+def damaged(subject: Subject, file: Path, way: str, resumes: bool, folder: Path, rng: random.Random) -> str:
+    """In this process, since most cases take a few milliseconds. The log has no checksum, so it is not compared."""
+    copy = shutil.copytree(subject.unbroken, folder / "copy")
+    WAYS[way](copy / file, rng)
+    try:
+        if not resumes:
+            return _opened(subject, copy)
+        with held_notes():
+            getattr(rnnjax, subject.command)(subject.config, out=copy, resume=True)
+            return compared(_without_log(result_of(copy)), _without_log(subject.expected))
+    except rnnjax.RunError as error:
+        return REFUSED if str(copy) in str(error) else f"FAILED: {file}: {error}"
+    except Exception:
+        return f"FAILED: {file}: {traceback.format_exc()}"
+
+
+def damaged_cache(subject: Subject, way: str, folder: Path, rng: random.Random) -> str:
+    """Every file of it at once."""
+    cache = shutil.copytree(subject.cache, folder / "cache")
+    for file in files_in(cache):
+        WAYS[way](cache / file, rng)
+    return subject.judged(ended(subject.start(folder / "out", cache=cache)), folder / "out")
