@@ -235,9 +235,9 @@ def _gather(g: Graph, e: Any, x: str, index: str) -> str:
     shape, places = e.invars[0].aval.shape, range(e.invars[1].aval.ndim - 1)
     shared, indexed = list(numbers.operand_batching_dims), list(numbers.start_index_map)
     if not places and index in g.root.small:
-        first = dict(zip(indexed, g.root.small[index].tolist(), strict=True))
+        begins = dict(zip(indexed, g.root.small[index].tolist(), strict=True))
         for axis in (axis for axis, size in enumerate(sizes) if size != shape[axis]):
-            start = first.get(axis, 0)
+            start = begins.get(axis, 0)
             x = g.op("Slice", x, *map(g.integers, ([start], [start + sizes[axis]], [axis])))
         return g.along("Squeeze", x, numbers.collapsed_slice_dims)
     if not places:

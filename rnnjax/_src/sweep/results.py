@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rnnjax._src.report.page import card, table, tag
 from rnnjax._src.run.run import Run, load
+from rnnjax._src.spec.errors import RunError
 from rnnjax._src.sweep.directory import SweepDirectory
 from rnnjax._src.sweep.space import sign_of
 
@@ -53,6 +54,13 @@ def flat(trial: dict[str, Any]) -> dict[str, Any]:
     return {"id": trial["id"], "state": trial["state"], "value": trial["value"], **params, **more}
 
 
+def load_trial(folder: Path, model: Any) -> Run:
+    try:
+        return load(folder, model=model)
+    except RunError as error:
+        raise RunError(f"{error} To open the sweep without that trial's weights, delete {folder}.") from None
+
+
 class Sweep:
     """What `rnnjax.sweep` returns.
 
@@ -74,7 +82,7 @@ class Sweep:
             each["id"]: directory.trials / str(each["id"]) for each in ranked(summary["trials"], summary["metric"])
         }
         return cls(
-            summary, {at: load(each, model=model) for at, each in folders.items() if each.is_dir()}, directory.path
+            summary, {at: load_trial(each, model) for at, each in folders.items() if each.is_dir()}, directory.path
         )
 
     @property

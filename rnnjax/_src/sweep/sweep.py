@@ -16,7 +16,7 @@ from rnnjax._src.report.verdict import verdict
 from rnnjax._src.run.config import ConfigSource, read_document
 from rnnjax._src.run.devices import describe, find_devices
 from rnnjax._src.run.directory import RunDirectory
-from rnnjax._src.run.run import Run, load
+from rnnjax._src.run.run import Run
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.spec.cache import cache_dir
 from rnnjax._src.spec.documents import dump_yaml
@@ -28,7 +28,7 @@ from rnnjax._src.sweep.crew import Crew, memory_share, worker_count
 from rnnjax._src.sweep.directory import SweepDirectory, identity_of, require_same, study_name
 from rnnjax._src.sweep.ledger import Ledger
 from rnnjax._src.sweep.page import sweep_page
-from rnnjax._src.sweep.results import Sweep, ranked, with_spread
+from rnnjax._src.sweep.results import Sweep, load_trial, ranked, with_spread
 from rnnjax._src.sweep.space import Space
 from rnnjax._src.sweep.storage import require_intact, storage_explained
 from rnnjax._src.sweep.worker import Brief, Worker, drop_outranked_runs
@@ -130,7 +130,7 @@ def _work(brief: Brief, ledger: Ledger, devices: list[jax.Device], tick: Callabl
 
 def _scored_run(space: Space, folder: Any, trial: dict[str, Any]) -> Run:
     """Test data is first looked at here, once the ranking stands."""
-    run = load(folder, model=space.module)
+    run = load_trial(folder, space.module)
     if not run.summary["baselines"]:
         with held_notes():
             dataset = space.dataset(space.config(trial["params"]))
