@@ -1,0 +1,18 @@
+model:
+- {type: conv1d, size: 2, stride: 2}
+- {type: gru, size: 2, residual: true}
+optimizer: {lr: 0.01}
+train: {batch_size: 8, steps: 12, eval_every: 4}
+execution:
+  mesh: {data: 1}
+data: {path: arrays.npz, type: arrays}
+task: {type: classification}
+sweep:
+  trials: 3
+  keep: 1
+  workers: 1
+  group_size: 1
+  space:
+    optimizer.lr:
+      uniform: [0.01, 0.1]
+  storage: null

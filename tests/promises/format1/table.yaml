@@ -1,0 +1,1 @@
+{"model": [{"type": "lstm", "size": 3, "bidirectional": true}, {"type": "dropout"}], "optimizer": {"lr": 0.01, "type": "adamw", "clip_norm": 1.0}, "train": {"batch_size": 8, "steps": 12, "eval_every": 4}, "execution": {"mesh": {"data": 1}}, "data": {"path": "table.csv", "targets": ["load"], "window": 6, "calendar": ["hour"]}, "task": {"horizon": 2, "quantiles": [0.1, 0.9]}}
