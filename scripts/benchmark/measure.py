@@ -69,9 +69,9 @@ def trainer(workload: str, cell: str, seconds: float, as_command: bool = False, 
 @functools.lru_cache(maxsize=1)
 def _warm_candidate(workload: str, cell: str, **options: Any) -> tuple[Any, Any]:
     from rnnjax._src.run.assembly import build_job, prepare_data
-    from rnnjax._src.run.compile_cache import persistent_compilation
     from rnnjax._src.run.config import Config
     from rnnjax._src.run.devices import find_devices
+    from rnnjax._src.run.jax_scope import jax_scope
     from rnnjax._src.run.planner import Planner, time_plan
     from rnnjax._src.run.programs import Programs
 
@@ -79,7 +79,7 @@ def _warm_candidate(workload: str, cell: str, **options: Any) -> tuple[Any, Any]
     config = Config.load(shape.config(cell, 1000, mesh={"data": 1}, **options))
     job = build_job(config, prepare_data(config, shape.data()))
     programs = Programs(job.parts, Planner(job, config.execution, find_devices(config.execution.device)).rules.plan())
-    with persistent_compilation():
+    with jax_scope():
         time_plan(job, programs, 1, samples=1)
     return job, programs
 

@@ -68,7 +68,7 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
     import optax
     from flax import nnx
 
-    from rnnjax._src.run.compile_cache import persistent_compilation
+    from rnnjax._src.run.jax_scope import jax_scope
 
     rngs, kind = nnx.Rngs(0), {"lstm": nnx.OptimizedLSTMCell, "gru": nnx.GRUCell}[cell]
     widths = [workload.inputs, *workload.sizes]
@@ -92,7 +92,7 @@ def flax_peer(workload: Workload, cell: str) -> Peer:
         return jax.tree.leaves((optax.apply_updates(params, updates), moments))
 
     x, y = jax.device_put(list(workload.data().values()))
-    with persistent_compilation():
+    with jax_scope():
         compiled = jax.jit(step, donate_argnums=0).lower(state, x, y).compile()
 
     def run(updates: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import traceback
 from pathlib import Path
@@ -77,7 +78,12 @@ def damaged(subject: Subject, file: Path, way: str, resumes: bool, folder: Path,
             getattr(rnnjax, subject.command)(subject.config, out=copy, resume=True)
             return compared(_without_log(result_of(copy)), _without_log(subject.expected))
     except rnnjax.RunError as error:
-        return REFUSED if str(copy) in str(error) else f"FAILED: {file}: {error}"
+        named = re.sub(r"(?<=checkpoints)/.*", "", str(copy / file))  # all of them are damaged, or it would not fail
+        return (
+            REFUSED
+            if named in str(error) or (file.name in ("meta.json", "sweep.json") and "Upgrade" in str(error))
+            else f"FAILED: {file}: {error}"
+        )
     except Exception:
         return f"FAILED: {file}: {traceback.format_exc()}"
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from campaign.subjects import RECOVERED, REFUSED, SAME, Subject, ended, started
+from campaign.subjects import REFUSED, SAME, Subject, ended, started
 
 _INSIDE = "RNNJAX_CAMPAIGN_MOUNTS"
 _UNSHARE = ["unshare", "--map-root-user", "--mount"]
@@ -51,8 +51,7 @@ def full(subject: Subject, of_cache: bool, folder: Path, rng: random.Random) -> 
         if (end := ended(subject.start(out, cache=cache))).fault or end.status == 0:
             return subject.judged(end, out, tolerance=1e-3 * ("scan path runs" in end.errors))
         _change(disk, "size=1g")
-        outcome = subject.judged(ended(subject.start(out, "--resume", cache=cache)), out)
-        return RECOVERED if outcome == SAME else outcome
+        return subject.resumed(out, cache)
 
 
 def read_only(subject: Subject, what: str, folder: Path, rng: random.Random) -> str:
@@ -63,7 +62,7 @@ def read_only(subject: Subject, what: str, folder: Path, rng: random.Random) -> 
         if what == "directory":
             end = ended(subject.start(disk, "--resume"))
             readable = subject.judged(end._replace(status=0), disk)
-            return REFUSED if (end.status, readable) == (2, SAME) else f"FAILED: {readable}: {end}"
+            return REFUSED if (end.status, end.fault, readable) == (2, None, SAME) else f"FAILED: {readable}: {end}"
         command = (subject.command, subject.config, "--out", folder / "out")
         homes = {"HOME": str(disk), "XDG_CACHE_HOME": "", "XDG_CONFIG_HOME": ""} if what == "home" else {}
         return subject.judged(ended(started(*command, cache=None if homes else disk, **homes)), folder / "out")

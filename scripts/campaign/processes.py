@@ -12,28 +12,27 @@ from campaign.subjects import Subject, ended
 
 
 def killed(subject: Subject, cold: bool, folder: Path, rng: random.Random) -> str:
-    """A moment after the end is drawn again. With a warm cache, the imports are over first."""
+    """With an empty cache, before the run has a plan; with a warm one, after the imports. A miss is drawn again."""
     out, cache = folder / "out", folder / "cache" if cold else None
     while True:
         process = subject.start(out, cache=cache)
         assert process.stderr
         cold or process.stderr.readline()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(rng.uniform(0, subject.seconds))
+            process.wait(rng.uniform(0, subject.set_up_s if cold else subject.rest_s))
         if process.poll() is None:
             rng.choice([os.kill, os.killpg])(process.pid, signal.SIGKILL)  # alone, or with its workers and compiler
-        if (end := ended(process)).status == -signal.SIGKILL:
-            return subject.judged(ended(subject.start(out, "--resume", cache=cache)), out)
-        if end.status:
+        if (end := ended(process)).status not in (0, -signal.SIGKILL):
             return subject.judged(end, out)
+        if end.status and not (cold and (out / "meta.json").exists()):
+            return subject.resumed(out, cache)
         shutil.rmtree(folder)
         folder.mkdir()
 
 
 def started_twice(subject: Subject, folder: Path, rng: random.Random) -> str:
-    """One must be refused, unless both may resume and the other has already finished."""
     more = ["--resume"] * rng.randrange(2)
     first, second = sorted(map(ended, [subject.start(folder / "out", *more) for _ in range(2)]))
-    if second.fault or (second.status != 2 and not more):
-        return f"FAILED: {second.fault or 'neither was refused'}"
+    if second.fault or "in use by another process" not in second.errors:
+        return f"FAILED: neither was refused: {second}"
     return subject.judged(first, folder / "out")

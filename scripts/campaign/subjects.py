@@ -1,7 +1,9 @@
 """The commands that faults befall, and the judgement of what became of one."""
 
 import dataclasses
+import itertools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -12,11 +14,12 @@ import numpy as np
 from benchmark.worker import CPU, environment
 
 from rnnjax import Sweep, load
-from rnnjax._src.run.checkpoints import read_latest
+from rnnjax._src.run.checkpoints import read_latest, saved_steps
 
 SAME, ROUNDED, REFUSED = "the unbroken result", "the same to rounding", "refused by name"
-RECOVERED, OLDER = "a clear error, then the unbroken result", "the checkpoint before, with a note"
-GOOD = (SAME, ROUNDED, RECOVERED, OLDER, REFUSED)
+OLDER = "the checkpoint before, with a note"
+WENT_ON, BEGAN_AGAIN = "the unbroken result, from what was saved", "the unbroken result, with nothing saved yet"
+GOOD = (SAME, ROUNDED, OLDER, REFUSED, WENT_ON, BEGAN_AGAIN)
 TIMEOUT_S = 600
 
 
@@ -63,6 +66,10 @@ def result_of(folder: Path) -> dict[str, np.ndarray]:
     return state | {"history": run.history.to_numpy(), "test": np.array([*(run.summary["test"] or {}).values()])}
 
 
+def _lines(file: Path) -> list[bytes]:
+    return file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+
+
 def compared(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], tolerance: float = 0) -> str:
     if {name: each.shape for name, each in ours.items()} != {name: each.shape for name, each in theirs.items()}:
         return "WRONG: other arrays"
@@ -77,7 +84,8 @@ class Subject:
     command: str
     config: Path
     cache: Path  # warm
-    seconds: float = 0.0  # with an empty cache; a warm start is shorter by about as much as the imports take
+    set_up_s: float = 0.0  # with an empty cache, until it has a plan or its workers start
+    rest_s: float = 0.0
     expected: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
@@ -88,10 +96,26 @@ class Subject:
         return started(self.command, self.config, "--out", out, *more, cache=cache or self.cache)
 
     def run_unbroken(self) -> None:
-        began, end = time.monotonic(), ended(self.start(self.unbroken))
-        if end.status:
-            sys.exit(end.errors)
-        self.seconds, self.expected = time.monotonic() - began, result_of(self.unbroken)
+        began, process = time.monotonic(), self.start(self.unbroken)
+        said = list(itertools.takewhile(lambda line: not line.startswith(("plan:", "sweep:")), process.stderr or ()))
+        self.set_up_s = time.monotonic() - began
+        if (end := ended(process)).status:
+            sys.exit("".join([*said, end.errors]))
+        self.rest_s, self.expected = time.monotonic() - began - self.set_up_s, result_of(self.unbroken)
+
+    def resumed(self, out: Path, cache: Path | None) -> str:
+        """Starting again would give the same result, so it must also say that it goes on from what is there."""
+        if self.command == "sweep":
+            done = sum(re.search(rb'"state":1\b', line) is not None for line in _lines(out / "journal.log"))
+            words = f"going on from {done}/"
+        else:
+            done = max(saved_steps(out / "checkpoints"), default=0)
+            words = f"resuming from step {done:,}\\.|had already finished"
+        end = ended(self.start(out, "--resume", cache=cache))
+        if done and not end.status and not re.search(words, end.errors):
+            return f"FAILED: it did not go on from {done}: {end.errors}"
+        outcome = self.judged(end, out)
+        return outcome if outcome != SAME else WENT_ON if done else BEGAN_AGAIN
 
     def judged(self, end: Ended, out: Path, tolerance: float = 0) -> str:
         if end.status or end.fault:

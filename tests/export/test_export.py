@@ -165,6 +165,17 @@ def test_pieces_joined_by_a_state_that_starts_at_zero_equal_one_pass(
     close(other, expected)
 
 
+def test_a_row_with_nothing_new_keeps_its_state_also_where_it_is_several_rows(as_onnx):
+    data = {"x": DATA["x"], "y": sequences(time=2, seed=2)["x"]}
+    run = untrained(layers("lstm", "gru"), data, task={"type": "forecast", "per_column": True})
+    session, fed = as_onnx(run, state=True, lengths=True), {}
+    names = [each.name.replace("next.", "state.") for each in session.get_outputs()[1:]]
+    for piece, length in ((NEW[:, :2], 2), (NEW[:, 5:], 0), (NEW[:, 2:], 9)):
+        y, *after = session.run(None, {"x": piece, "lengths": np.full(5, length), **fed})
+        fed = dict(zip(names, after, strict=True))
+    close(y, run.predict(NEW))
+
+
 def test_a_language_model_gives_the_odds_of_its_stream(as_onnx):
     run = untrained(layers("embedding", "lstm"), sentences(40), keys={"type": "text"}, task={"tied": True})
     ids = np.random.default_rng(0).integers(2, 10, (2, 4))

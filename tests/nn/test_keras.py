@@ -28,7 +28,8 @@ def built(*layers):
 )
 def test_a_copy_gives_the_outputs_of_keras(kind, options, both):
     layers = [getattr(keras.layers, kind)(4, return_sequences=True, **options) for _ in range(2)]
-    model = built(*(map(keras.layers.Bidirectional, layers) if both else layers))
+    first, second = map(keras.layers.Bidirectional, layers) if both else layers
+    model = built(first, keras.layers.Dropout(0.5), second)
     np.testing.assert_allclose(rnnjax.RNN.from_keras(model)(X)[0], model(X), atol=1e-5)
     np.testing.assert_allclose(rnnjax.RNN.from_keras(model.layers[0])(X)[0], model.layers[0](X), atol=1e-5)
 

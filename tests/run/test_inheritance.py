@@ -55,6 +55,13 @@ def test_tokens_keep_their_weights_under_new_ids(tmp_path, sparse):
     np.testing.assert_array_equal(new.params["head/w"][:, [2, 4, 5]], old.params["head/w"][:, [4, 2, 3]])
 
 
+def test_a_head_is_not_copied_crosswise(tmp_path, capsys):
+    data = {"inputs": ["load", "heat"], "targets": ["load", "heat"]}
+    rnnjax.train(config(model=MODEL, data=data, train={"steps": 1}), data=hourly(), out=tmp_path)
+    with pytest.raises(ConfigError, match="'head' gets no weights"):
+        start(tmp_path, "data.targets=[heat, load]", "train.freeze=head", given=hourly(), data=data)
+
+
 def test_columns_in_another_order_are_refused(tmp_path):
     rnnjax.train(config(model=MODEL, data={"targets": ["load"]}, train={"steps": 1}), data=hourly(), out=tmp_path)
     with pytest.raises(ConfigError, match=r"data\.inputs: \['load', 'heat'\]"):
@@ -69,7 +76,7 @@ def test_columns_in_another_order_are_refused(tmp_path):
         (["train.freeze=encodr"], "Did you mean 'encoder'"),
         (["train.freeze=[encoder, dense, head]"], "nothing is left"),
         (["model.dense.name=new", "train.freeze=new"], "would stay random"),
-        (["model=[{type: gru}]"], "no layer has the name"),
+        (["model=[{type: gru, size: 4}]"], "no layer has the name"),
         (["train.init_from=nowhere"], "train.init_from: nowhere is not a run"),
     ],
 )

@@ -1,4 +1,5 @@
 import gc
+import shutil
 import signal
 import threading
 
@@ -11,6 +12,7 @@ from helpers import assert_same_params, config, hourly, sentences, sequences
 
 import rnnjax
 from rnnjax._src.run.history import History
+from rnnjax._src.sweep import worker
 
 DATA = sequences()
 quick = pytest.mark.usefixtures("quick_compile")
@@ -29,12 +31,52 @@ def test_an_interrupt_at_a_prompt_returns_a_run_that_trains_on_as_if_unbroken(on
     ended = run.train()
     assert_same_params(ended.params, whole.params)
     assert ended.history.equals(whole.history) and ended.summary["test"] == whole.summary["test"]
-    assert ended.train(more_steps=4).summary["steps"] == 16
+    assert (longer := ended.train(more_steps=4)).summary["steps"] == 16
     np.testing.assert_array_equal(run.predict(DATA["x"]), before)
     with pytest.raises(rnnjax.RunError, match=r"optimizer\.lr was"):
-        run.train(overrides=["optimizer.lr=1"])
+        longer.train(overrides=["optimizer.lr=1"])
     with pytest.raises(rnnjax.RunError, match="other data"):
-        run.train(data=sequences(seed=1))
+        longer.train(data=sequences(seed=1))
+
+
+def interrupted(*_):
+    raise KeyboardInterrupt
+
+
+def test_an_interrupt_while_scoring_loses_nothing(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.ps1", ">>> ", raising=False)
+        patch.setattr("rnnjax._src.run.train.held_out_scores", interrupted)
+        run = rnnjax.train(config(), data=DATA)
+    assert run.train().summary["test"] == rnnjax.train(config(), data=DATA).summary["test"]
+
+
+def test_a_run_goes_on_in_its_own_directory_and_only_from_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = rnnjax.train(config(), data=DATA, out="r")
+    monkeypatch.chdir(tmp_path / "r" / "assets")
+    further = run.train(more_steps=4, overrides="train.eval_every=2")
+    assert rnnjax.load(tmp_path / "r").summary["steps"] == 16
+    with pytest.raises(rnnjax.RunError, match="was at step 12 and is now at 16"):
+        run.train(more_steps=4)
+    shutil.rmtree(tmp_path / "r" / "checkpoints")
+    with pytest.raises(rnnjax.RunError, match="without a checkpoint"):
+        further.train(more_steps=4)
+
+
+def test_an_interrupted_sweep_returns_its_trials_and_never_drops_what_a_user_has_trained(tmp_path, monkeypatch):
+    keys = {"space": {"optimizer.lr": [1e-9, 0.01]}, "sampler": "grid", "workers": 1, "keep": 1, "group_size": 1}
+    start = rnnjax.sweep  # imported now, before the patch
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.ps1", ">>> ", raising=False)
+        patch.setattr(worker, "TELL_EVERY_S", 0)
+        patch.setattr(worker, "drop_outranked_runs", lambda *_: signal.raise_signal(signal.SIGINT))
+        sweep = start(config(sweep=keys), data=DATA, out=tmp_path)
+    assert list(sweep.results["id"]) == list(sweep.runs) == [0] and "1 trials" in sweep._repr_html_()
+    assert sweep.runs[0].train(more_steps=4).path is None and rnnjax.load(sweep.runs[0].path).summary["steps"] == 12
+    rnnjax.train(sweep.runs[0].config, data=DATA, out=sweep.runs[0].path, resume=True, overrides=["train.steps=16"])
+    assert rnnjax.sweep(config(sweep=keys), data=DATA, out=tmp_path, resume=True).best["id"] == 1
+    assert rnnjax.load(tmp_path / "trials" / "0").summary["steps"] == 16
 
 
 @quick
@@ -108,18 +150,27 @@ def test_a_card_shows_the_users_text_as_text():
 
 
 @quick
-@pytest.mark.parametrize("key, value", [("jax_enable_x64", True), ("jax_default_prng_impl", "rbg")])
-def test_the_users_jax_settings_stay_and_change_no_result(key, value):
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"jax_enable_x64": True, "jax_default_prng_impl": "rbg"},
+        {"jax_numpy_rank_promotion": "raise", "jax_numpy_dtype_promotion": "strict", "jax_transfer_guard": "disallow"},
+        {"jax_disable_jit": True, "jax_threefry_partitionable": False},
+    ],
+)
+def test_the_users_jax_settings_stay_and_change_no_result(theirs):
     settings = config(model=[{"type": "gru", "size": 3}, {"type": "dropout"}])
-    plain, old = rnnjax.train(settings, data=DATA), jax.config.values[key]
-    jax.config.update(key, value)
+    plain, old = rnnjax.train(settings, data=DATA), {key: jax.config.values[key] for key in theirs}
+    for key, value in theirs.items():
+        jax.config.update(key, value)
     try:
         before, handler = dict(jax.config.values), signal.getsignal(signal.SIGINT)
         run = rnnjax.train(settings, data=DATA)
         np.testing.assert_allclose(run.predict(DATA["x"]), plain.predict(DATA["x"]), rtol=1e-5)
         assert (jax.config.values, signal.getsignal(signal.SIGINT)) == (before, handler)
     finally:
-        jax.config.update(key, old)
+        for key, value in old.items():
+            jax.config.update(key, value)
 
 
 @pytest.mark.slow

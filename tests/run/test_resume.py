@@ -108,7 +108,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(unbroken, c
 
 
 @pytest.mark.parametrize("sealed", [True, False])
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # orbax abandons its other reads
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # a user would see a traceback
 def test_no_flipped_bit_in_a_checkpoint_gives_wrong_weights(unbroken, copy, sealed):
     shutil.rmtree(copy / "checkpoints" / "6")
     if not sealed:

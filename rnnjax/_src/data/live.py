@@ -118,7 +118,15 @@ class _InOrder:
     def __init__(self, source: Iterable[Any], spec: "ArraysSpec") -> None:
         self.once = isinstance(source, Iterator)
         self._rest = map(_fields, source if self.once else _again_and_again(source))
+        if getattr(source, "gi_running", False):
+            raise DataError(
+                f"{_ORIGIN}: an earlier run still waits for this generator. Let it answer, or pass a new one."
+            )
         self.sample = list(itertools.islice(self._rest, 1))
+        if not self.sample:
+            raise DataError(
+                f"{_ORIGIN}: it gives no sequence at all. If it is an iterator that is used up, pass a new one."
+            )
         self.batched = bool(self.sample) and _is_batch(self.sample[0]) if spec.batched is None else spec.batched
         each = len(self.sample[0]["x"]) if self.sample and self.batched else 1
         wanted = -(-(spec.sample or _SAMPLED) // each)

@@ -7,8 +7,8 @@ from rnnjax._src.doctor.examination import Examination
 from rnnjax._src.doctor.installation import check_installation
 from rnnjax._src.doctor.wording import diagnosis_card, installation_lines, run_lines
 from rnnjax._src.run.assembly import build_job, prepare_data
-from rnnjax._src.run.compile_cache import persistent_compilation
-from rnnjax._src.run.config import Config, ConfigSource, read_config
+from rnnjax._src.run.config import Config, ConfigSource, override_list, read_config
+from rnnjax._src.run.jax_scope import default_semantics, jax_scope
 from rnnjax._src.run.memory_report import TooLarge
 from rnnjax._src.spec.errors import ConfigError
 from rnnjax._src.spec.notes import printable
@@ -28,6 +28,7 @@ class Diagnosis:
         return diagnosis_card(self.summary)
 
 
+@default_semantics()
 def doctor(
     config: ConfigSource | None = None, *, data: Any = None, model: Any = None, overrides: Sequence[str] = ()
 ) -> Diagnosis:
@@ -42,10 +43,10 @@ def doctor(
         return Diagnosis({"installation": check_installation()})
 
     def changed(more: list[str]) -> Config:
-        return read_config(config, [*overrides, *more], data, model)
+        return read_config(config, [*override_list(overrides), *more], data, model)
 
     job = build_job(settings := changed([]), prepare_data(settings, data), model)
-    with persistent_compilation():
+    with jax_scope():
         installation = check_installation()
         try:
             found = Examination(settings, changed, job, model).findings()

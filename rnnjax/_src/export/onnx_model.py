@@ -85,6 +85,8 @@ def _natively(
         first = carry[at] if carry else [cell.initial_carry(own, batch) for own in layer]
         state = [jnp.stack(each) for each in zip(*map(as_state, first), strict=True)]
         y, *last = _layer.bind(x, *_packed(layer, _OPERATORS[type(cell)][1]), lengths, *state, cell=cell)
+        if carry and seq.lengths is not None:  # onnxruntime would give zeros for a row without a step
+            last = [jnp.where(lengths[:, None] > 0, new, old) for new, old in zip(last, state, strict=True)]
         x = y.swapaxes(1, 2).reshape(time, batch, -1) if layer[1:] else y[:, 0]
         final.append(tuple(as_carry(tuple(each[back] for each in last)) for back in range(len(layer))))
     return x.swapaxes(0, 1), tuple(final)

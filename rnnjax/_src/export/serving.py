@@ -17,9 +17,11 @@ from rnnjax._src.nn.recurrent import in_place_of_kernels
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.spec.errors import ConfigError
+from rnnjax._src.spec.notes import note
 from rnnjax._src.tasks.regression import Regression
 from rnnjax._src.tasks.task import Task
 
+_FAR_FROM_ZERO = 1e3  # standard deviations
 Tensors = dict[str, Any]
 STATE, NEXT = "state.", "next."  # before the name of each array of the state, going in and coming out
 
@@ -66,6 +68,10 @@ class Served:
             if reason := task.why_not_stream():
                 raise ConfigError(f"this model cannot carry a state: {reason}. Export it without.")
         self._params = jax.device_put(self.trained.params)
+        scaler = task.schema.input_scaler
+        for name, mean, std in zip(task.schema.inputs, scaler.mean, scaler.std, strict=True):
+            if abs(mean) > _FAR_FROM_ZERO * std:
+                note(f"the input {name!r} varies little beside its size, so as a float32 it loses digits that count.")
         self._ctx = Context(dtype=self.dtype, streaming=self.state)
         self._blank = self._blank_state() if self.state else {}
         classes = None if self.distribution else task.schema.classes
@@ -83,7 +89,7 @@ class Served:
         with in_place_of_kernels(without_steps):
             empty = Batch(x, jnp.zeros(1, jnp.int32))  # type: ignore[arg-type]
             first = jax.jit(lambda params: task.forward(network.bind(params), empty, None, self._ctx)[1])(params)
-        self._structure, state = jax.tree.structure(blank), _flat(blank)
+        self._like, state = blank, _flat(blank, 1)
         if any(np.any(each) for each in jax.tree.leaves({**first, "head": None})):  # a cell starts from something else
             state["started"] = np.zeros(1, np.float32)
         return state if schema.vocab else state | {"inputs": x}
@@ -117,6 +123,8 @@ class Served:
             x = self._scaled(x[..., None] if x.ndim == 2 else x, slice(None), given.get(f"{STATE}inputs"))
         last = last_valid(Seq(x, lengths)) if x.ndim == 3 else x
         if lengths is not None:
+            if f"{STATE}inputs" in given:
+                last = jnp.where(lengths[:, None, None] > 0, last, given[f"{STATE}inputs"])
             valid = Seq(x, lengths).valid()
             x = jnp.where(valid if x.ndim == 2 else valid[..., None], x, 0)  # type: ignore[index,arg-type]
         if not schema.future_features:
@@ -152,14 +160,19 @@ class Served:
         (batch, last), carry = self._batch(given), None
         if self.state:
             leaves = [given[STATE + name] for name in self._blank if name not in ("started", "inputs")]
-            carry = jax.tree.unflatten(self._structure, leaves)
+            carry = jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+            carry = jax.tree.map(lambda each, like: each.reshape(-1, *like.shape[1:]), carry, self._like)
         if "started" in self._blank:
             batch = restarted(batch, given[f"{STATE}started"] == 0)
         output, carry = task.forward(network.bind(self._params), batch, carry, self._ctx)
-        after = _flat(carry) | {"started": jnp.ones(batch.x.shape[0], jnp.float32), "inputs": last}
+        after = _flat(carry, batch.x.shape[0]) | {"started": jnp.ones(batch.x.shape[0], jnp.float32), "inputs": last}
         return {"y": self._decoded(output, batch)} | {NEXT + name: after[name] for name in self._blank}
 
 
-def _flat(carry: Any) -> Tensors:
-    """In the order of `jax.tree.leaves`."""
-    return {f"{layer}.{at}": leaf for layer in sorted(carry) for at, leaf in enumerate(jax.tree.leaves(carry[layer]))}
+def _flat(carry: Any, batch: Any) -> Tensors:
+    """In the order of `jax.tree.leaves`. Where an example is several rows, as under `per_column`, those get an axis."""
+    return {
+        f"{layer}.{at}": leaf if leaf.shape[0] == batch else leaf.reshape(batch, -1, *leaf.shape[1:])
+        for layer in sorted(carry)
+        for at, leaf in enumerate(jax.tree.leaves(carry[layer]))
+    }

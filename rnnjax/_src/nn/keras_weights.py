@@ -43,7 +43,7 @@ def keras_stack(layers: Any) -> Stack:
     if type(layers).__name__ == "Sequential":
         layers = layers.layers
     layers = layers if isinstance(layers, list | tuple) and layers else [layers]
-    return [_directions(each) for each in layers if type(each).__name__ != "InputLayer"]
+    return [_directions(each) for each in layers if type(each).__name__ not in ("InputLayer", "Dropout")]
 
 
 def keras_options(stack: Stack) -> dict[str, Any]:

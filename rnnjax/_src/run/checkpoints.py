@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ from rnnjax._src.spec.files import sealed, write_json
 from rnnjax._src.spec.notes import note
 
 KEPT = 2  # the latest, and one to fall back on
+_ABANDONED_S = 0.2  # after a failure, for what orbax has abandoned to end while `_quiet` lasts
 _SEAL = "files.json"  # a digest of each file, so that damage is named even where orbax would not notice it
 _LARGE = "large"  # a folder of .npy files. orbax would copy such arrays whole, twice over, to write or read them
 Arrays = dict[str, np.ndarray]
@@ -83,7 +85,12 @@ def saved_steps(folder: Path) -> list[int]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """orbax logs a traceback for each failure that it also raises, and we report those in one line."""
+    """orbax logs a traceback for each failure that it also raises, and we report those in one line.
+
+    It then abandons its other reads or writes, and each of those prints one too, when it finds its event loop closed.
+    """
+    earlier_hook = sys.unraisablehook
+    sys.unraisablehook = lambda each: None if str(each.exc_value) == "Event loop is closed" else earlier_hook(each)
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -91,6 +98,7 @@ def _quiet() -> Iterator[None]:
     try:
         yield
     finally:
+        sys.unraisablehook = earlier_hook
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 
@@ -115,7 +123,11 @@ def _read(folder: Path, step: int) -> Snapshot:
     arrays = _NpyHandler().restore(folder / str(step) / _LARGE)
     if arrays.keys() != manifest["checksums"].keys():
         with contextlib.closing(ocp.StandardCheckpointHandler(multiprocessing_options=_alone())) as reader:
-            small = reader.restore(epath.Path(folder / str(step) / "arrays"))
+            try:
+                small = reader.restore(epath.Path(folder / str(step) / "arrays"))
+            except Exception:
+                time.sleep(_ABANDONED_S)
+                raise
         arrays |= {name: np.asarray(each) for name, each in small.items()}
     if _manifest(step, arrays, manifest["progress"]) != manifest:
         raise ValueError("its checksums do not match")
@@ -170,6 +182,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         try:
             yield
         except Exception as error:  # tensorstore reports a full disk as a ValueError
+            time.sleep(_ABANDONED_S)
             full = any(words in str(error) for words in ("No space left", "quota exceeded", "ENOSPC"))
             reason = "no space left on the disk" if full else str(error).partition("\n")[0][:200]
             raise TrainingError(

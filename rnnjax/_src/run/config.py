@@ -234,7 +234,7 @@ def read_document(
         if any(not isinstance(each, dict) or each.get("type") != "module" for each in document.get("model") or ()):
             note("model= takes the place of the config's layers.")
         document["model"] = [describe_module(module)]
-    overridden = {apply_override(document, each): each for each in overrides}
+    overridden = {apply_override(document, each): each for each in override_list(overrides)}
     try:
         return Config.model_validate(_completed(document, data)), document
     except ValidationError as error:
@@ -247,6 +247,10 @@ def read_document(
 
         faults = [(path, said) for path, said in explain(error) if path != ("task",) or "task" in document]
         raise ConfigError("\n".join(dict.fromkeys(f"{place(path)}: {said}" for path, said in faults))) from None
+
+
+def override_list(overrides: Sequence[str]) -> list[str]:
+    return [overrides] if isinstance(overrides, str) else list(overrides)
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

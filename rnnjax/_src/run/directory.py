@@ -87,7 +87,7 @@ class RunDirectory:
         meta = self.meta()
         config, schema = self._config(meta), self.schema(meta)
         plan = self._dispensable("plan.json", "so the run is planned anew")
-        latest = functools.partial(read_latest, self.checkpoints)
+        latest = functools.partial(read_latest, self.checkpoints.absolute())
         facts = (meta["data_fingerprint"], Plan.model_validate(plan) if plan else None, read_records(self.path))
         return Past(str(self.path), config, schema, *facts, latest)
 

@@ -44,7 +44,8 @@ def _head_means_the_same(config: Config, schema: Schema, past: Past) -> bool:
         tokens = schema.target_vocabulary or schema.vocabulary
         return task, schema.classes, schema.horizon, len(schema.targets), tokens and tokens.kind
 
-    return meaning(config, schema) == meaning(past.config, past.schema)
+    reordered = schema.targets != past.schema.targets and sorted(schema.targets) == sorted(past.schema.targets)
+    return not reordered and meaning(config, schema) == meaning(past.config, past.schema)
 
 
 def _compare_inputs(new: Schema, old: Schema) -> None:
@@ -52,6 +53,12 @@ def _compare_inputs(new: Schema, old: Schema) -> None:
     if ours != theirs and sorted(ours) == sorted(theirs):
         raise ConfigError(
             f"train.init_from: that run reads its columns in another order. Set data.inputs: {old.inputs}."
+        )
+    if len(ours) != len(theirs) and ours and theirs:
+        note(f"train.init_from: the two runs differ in the inputs {sorted({*ours} ^ {*theirs})[:10]}.")
+    if not new.vocabulary and new.vocab and old.vocab and new.vocab < old.vocab:
+        note(
+            f"train.init_from: that run has {old.vocab:,} ids. To keep its embedding, give this one vocab: {old.vocab}."
         )
     if ours != theirs and len(ours) == len(theirs):
         pairs = [f"{new!r} for {old!r}" for new, old in zip(ours, theirs, strict=True) if new != old]
@@ -81,18 +88,22 @@ def inherited_weights(config: Config, schema: Schema, network: Network) -> Array
             saved[name] = _by_token(saved[name], axis, getattr(past.schema, field), getattr(schema, field))
     kinds = [{each.name: each.type for each in layers} for layers in (past.config.model, network.specs)]
     taken: Arrays = {}
-    fresh = []
+    fresh: list[str] = []
     for layer in network.with_weights:
         old, new = (
             {name: list(each.shape) for name, each in arrays.items() if name.startswith(f"{layer}/")}
             for arrays in (saved, network.shapes)
         )
         faults = [
-            f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
+            f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}"
+            for key in old | new
+            if old.get(key) != new.get(key)
         ]
         if layer in kinds[0] and kinds[0][layer] != kinds[1][layer]:
             faults.insert(0, f"its type was {kinds[0][layer]} and is now {kinds[1][layer]}")
-        if not faults:
+        if layer == "head" and fresh[-1:] == network.with_weights[-2:-1] != []:  # it would read other features
+            fresh.append(layer)
+        elif not faults:
             taken |= {name: saved[name] for name in new}
         elif old and layer != "head":
             raise ConfigError(

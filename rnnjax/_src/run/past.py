@@ -71,7 +71,10 @@ class Past:
 
     def same_data(self, dataset: Dataset) -> Dataset:
         if dataset.live and dataset.live.continuing and dataset.fingerprint != self.fingerprint:
-            note("this iterator does not begin as the first one did, so it is taken to go on from there.")
+            note(
+                "this iterator does not begin as the first one did, so it is taken to go on from there. "
+                "What was read ahead before and not trained on is skipped."
+            )
             return dataset.live.continuing(self.schema)
         self.require_same_data(dataset, "Restore it, or train into a new directory.")
         return dataset

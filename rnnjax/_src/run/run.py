@@ -1,5 +1,6 @@
 """`Run`: a trained model with what it needs to read new data."""
 
+import dataclasses
 import functools
 import numbers
 import os
@@ -13,20 +14,21 @@ import numpy as np
 from rnnjax._src.data.examples import Batch, Examples
 from rnnjax._src.data.source import Query
 from rnnjax._src.data.storage import fill_from_past, is_large
+from rnnjax._src.data.text.tokenizer import Tokenizer
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.user_module import UserModule
 from rnnjax._src.report.cards import run_card, weights_table
 from rnnjax._src.report.charts import history_figure
 from rnnjax._src.run.assembly import Parts, build_parts, goal_of
 from rnnjax._src.run.checkpoints import Arrays
-from rnnjax._src.run.compile_cache import persistent_compilation
-from rnnjax._src.run.config import ExecutionSpec
+from rnnjax._src.run.config import ExecutionSpec, override_list
 from rnnjax._src.run.cost import trace_cost
 from rnnjax._src.run.devices import find_devices
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.generation import Generator
 from rnnjax._src.run.history import history_frame
 from rnnjax._src.run.inspection import Inspection, first_batch, inspect
+from rnnjax._src.run.jax_scope import default_semantics, jax_scope
 from rnnjax._src.run.loop import require_fit
 from rnnjax._src.run.memory import Fitter, Readings, memory_limit, readings_of
 from rnnjax._src.run.memory_report import TooLarge
@@ -38,7 +40,7 @@ from rnnjax._src.run.rules import Rules
 from rnnjax._src.run.streaming import Stream
 from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.spec.errors import ConfigError, DataError, RunError
-from rnnjax._src.spec.notes import note
+from rnnjax._src.spec.notes import held_notes, note
 from rnnjax._src.tasks.language_model import LanguageModel, Sampling
 
 if TYPE_CHECKING:
@@ -88,6 +90,7 @@ class Run:
     ) -> None:
         self.config, self.params, self.summary, self.path = past.config, params, summary, path
         self._parts, self._past, self._data = parts, past, data
+        self._home = path and path.absolute()  # the working directory may change
         self._programs: dict[Any, Programs] = {}
 
     def __repr__(self) -> str:
@@ -111,19 +114,33 @@ class Run:
     def train(self, *, more_steps: int | None = None, data: Any = None, overrides: Sequence[str] = ()) -> "Run":
         """Goes on from the last update, to the config's length or for `more_steps`, and returns a new `Run`.
 
-        It ends as a run that was never stopped, and writes to this run's directory if there is one. `data` is needed
-        only for a loaded run whose data came from Python. `overrides` may change what a resume may.
+        It is a resume, in this run's directory if it has one of its own, and `overrides` may change what a resume may.
+        `data` is needed only for a loaded run whose data came from Python.
         """
         from rnnjax._src.run.train import train_from  # which builds a `Run`
 
         if more_steps is not None:
             if isinstance(more_steps, bool) or not isinstance(more_steps, numbers.Integral) or more_steps < 1:
                 raise ConfigError(f"more_steps must be a whole number of at least 1, but is {more_steps!r}.")
-            overrides = [*overrides, f"train.steps={self.summary['steps'] + more_steps}"]
+            overrides = [*override_list(overrides), f"train.steps={self.summary['steps'] + more_steps}"]
         module, data = getattr(self._parts.network.specs[0], "module", None), self._data if data is None else data
-        past = None if self.path else self._past
-        return train_from(past, self.config.model_dump(), overrides, data, module, self.path, resume=bool(self.path))
+        home = self._home if self.path and self._home and self._goes_on_in(self._home) else None
+        past = None if home else self._past
+        return train_from(past, self.config.model_dump(), overrides, data, module, home, resume=bool(home))
 
+    def _goes_on_in(self, home: Path) -> bool:
+        with held_notes():
+            step = getattr(self._past.latest(), "step", None)
+        if step != self.summary["steps"]:
+            now = f"at {step:,}" if step else "without a checkpoint"
+            raise RunError(
+                f"{home} was at step {self.summary['steps']:,} and is now {now}. Load it again, or restore it."
+            )
+        if in_sweep := (home.parent.parent / "sweep.json").exists():
+            note(f"{home} belongs to a sweep, so it stays as it is and training goes on in memory.")
+        return not in_sweep
+
+    @jax_scope()
     def inspect(self, data: Any, *, lengths: Any = None) -> Inspection:
         """The hidden states on some data, as `predict` takes it, and the gradient that reaches each time step."""
         data, schema = _with_lengths(data, lengths), self._parts.task.schema
@@ -132,9 +149,9 @@ class Run:
             batch = Batch(fill_from_past(np.nan_to_num(x), np.isfinite(x), axis=1), None)  # type: ignore[arg-type]
         else:
             batch = first_batch(self.config.data.query(schema, goal_of(self.config), data, schema.targets).examples)
-        with persistent_compilation():
-            return inspect(self._parts, self._placed_params(), batch, self._context(streaming=False))
+        return inspect(self._parts, self._placed_params(), batch, self._context(streaming=False))
 
+    @default_semantics()
     def export(
         self,
         path: str | os.PathLike[str],
@@ -190,7 +207,7 @@ class Run:
     def _predict(self, data: Any, distribution: bool) -> tuple[Query, np.ndarray]:
         task = self._parts.task
         query = self.config.data.query(task.schema, goal_of(self.config), data, task.columns(distribution))
-        with persistent_compilation():
+        with jax_scope():
             output = self._programs_for(query.examples, [("predict", query.examples)]).predict(
                 self.params, query.examples
             )
@@ -221,7 +238,7 @@ class Run:
             raise ConfigError(f"the prompt must be a string, but is {prompt!r:.60}.")
         if self.config.task.type == "seq2seq":
             return self.predict([prompt])[0]
-        with persistent_compilation():
+        with jax_scope():
             return self._generator(self._placed_params(), prompt, length, seed, Sampling(temperature, top_k, top_p))
 
     @functools.cached_property
@@ -235,11 +252,11 @@ class Run:
 
     @property
     def tokens(self) -> list[str]:
-        """For a language model: the text of each token id, as a stream's ids and probabilities number them."""
-        task = self._parts.task
-        if not isinstance(task, LanguageModel):
-            raise AttributeError("only a language model has tokens.")
-        return [task.tokenizer.decode([at]) for at in range(task.tokenizer.size)]
+        """The text of each token id that the model reads, as a stream and an exported model number them."""
+        if (vocabulary := self._parts.task.schema.vocabulary) is None:
+            raise AttributeError("only a run on text has tokens.")
+        tokenizer = Tokenizer(vocabulary)
+        return [tokenizer.decode([at]) for at in range(tokenizer.size)]
 
     @property
     def model(self) -> Any:
@@ -276,7 +293,7 @@ class Run:
         return self._scores(splits)
 
     def _scores(self, splits: Mapping[str, Examples]) -> dict[str, Any]:
-        with persistent_compilation():
+        with jax_scope():
             programs = self._programs_for(max(splits.values(), key=len), readings_of(splits))
             return held_out_scores(programs, self.params, splits)
 
@@ -306,6 +323,7 @@ class Run:
         return programs.under(Fitter(rules, programs, readings).fit(programs.plan))
 
 
+@default_semantics()
 def load(path: str | os.PathLike[str], *, model: Any = None) -> Run:
     """Opens a run directory. It may have been moved, and its training data need not be there.
 
@@ -315,10 +333,13 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Run:
     past = directory.past()
     parts, snapshot = build_parts(past.config, past.schema, model), past.latest()
     if snapshot is None:
-        raise RunError(f"{directory.path} has no checkpoint yet. Train on with --resume.")
+        raise RunError(f"{directory.path} has no checkpoint. Restore one from a copy, or train with --resume.")
     require_fit(snapshot.chosen, parts.network.shapes, "Undo the edit to the model's code.")
     summary = directory.summary(snapshot.step)
     if summary is None:
         note(f"{directory.path} is not finished; these are its weights as of step {snapshot.step:,}.")
         summary = unscored_summary(Progress(**snapshot.progress), past.plan)
+    elif not past.records or past.records[-1]["step"] < snapshot.step:
+        note(f"{directory.path / 'metrics.jsonl'} ends before step {snapshot.step:,}, and so does the history.")
+    past = dataclasses.replace(past, records=[each for each in past.records if each["step"] <= snapshot.step])
     return Run(parts, snapshot.chosen, summary, past, directory.path)

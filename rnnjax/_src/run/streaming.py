@@ -16,6 +16,7 @@ from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Params
 from rnnjax._src.run.assembly import Parts
+from rnnjax._src.run.jax_scope import default_semantics
 from rnnjax._src.spec.errors import ConfigError, DataError
 
 
@@ -47,11 +48,13 @@ class Stream:
             except IndexError:
                 raise DataError(f"stream: {rows!r:.60} are not among its {len(self._fresh)} rows.") from None
 
+    @default_semantics()
     def _forward(self, params: Params, x: Array, lengths: Any, carry: Any, fresh: Array | None) -> tuple[Array, Any]:
         batch = Batch(x, lengths) if fresh is None else restarted(Batch(x, lengths), fresh)
         ctx = self._ctx.step_by_step() if x.shape[1] == self._stride else self._ctx
         return self._parts.task.forward(self._parts.network.bind(params), batch, carry, ctx)
 
+    @default_semantics()
     def _begin(self, x: np.ndarray) -> None:
         self._fresh, self._known = np.ones(len(x), bool), np.zeros_like(x[:, :1])
         # Steps that do not yet fill a stride, and how many each row has.

@@ -16,11 +16,11 @@ from rnnjax._src.run import team
 from rnnjax._src.run.assembly import Job, build_job, prepare_data
 from rnnjax._src.run.ceiling import mesh_ceiling
 from rnnjax._src.run.checkpoints import Arrays, CheckpointWriter, Snapshot, read_latest, saved_steps
-from rnnjax._src.run.compile_cache import persistent_compilation
 from rnnjax._src.run.config import Config, ConfigSource, read_config
 from rnnjax._src.run.devices import are_split_cores, describe, find_devices, unused_gpu
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.history import History
+from rnnjax._src.run.jax_scope import jax_scope
 from rnnjax._src.run.loop import Loop, require_finite
 from rnnjax._src.run.memory import is_exhaustion
 from rnnjax._src.run.memory_report import spell_bytes
@@ -78,7 +78,7 @@ def train_from(
     """`past` is that of a run in memory. A directory has its own."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_errors() if not team.leads() else contextlib.nullcontext())
-        stack.enter_context(persistent_compilation())
+        stack.enter_context(jax_scope())
         directory = None if out is None else RunDirectory(out)
         stack.enter_context(_failures_explained(directory))
         stack.enter_context(team.lost_peer_explained())
@@ -167,7 +167,7 @@ def _train(
     if written:
         written.record(config, plan, job.dataset)
     if past:
-        say(f"{past.name} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
+        _announce_resume(past.name, loop)
     logged = written.path if written and not loop.finished else None
     history = History(logged, past.records if past else [], loop.start)
     whole = loop.finished or _run_to_the_end(
@@ -178,22 +178,43 @@ def _train(
     params = last.chosen if last else loop.chosen_params()
     require_finite(loop.progress.step, params)
     summary = written.summary(loop.start) if written and loop.progress.step == loop.start else None
-    if not whole:
-        summary = unscored_summary(loop.progress, plan) | {"timing": _timing(loop, plan_s)}
-    elif (summary := team.exchange(summary)[0]) is None:
-        summary = _summary(loop, params, plan_s)
-        if written:
-            (written.path / "report.html").unlink(missing_ok=True)
-            written.write_summary(summary)
-    latest = functools.partial(read_latest, directory.checkpoints) if directory else lambda: last
+    if whole and (summary := team.exchange(summary)[0]) is None:
+        with _skippable("scoring"):
+            summary = _summary(loop, params, plan_s)
+            if written:
+                (written.path / "report.html").unlink(missing_ok=True)
+                written.write_summary(summary)
+    summary = summary or unscored_summary(loop.progress, plan) | {"timing": _timing(loop, plan_s)}
+    latest = functools.partial(read_latest, directory.checkpoints.absolute()) if directory else lambda: last
     facts = (job.dataset.schema, past.fingerprint if past else job.dataset.fingerprint, plan, history.records, latest)
     path = directory.path if directory else None
     run = Run(job.parts, params, summary, Past(str(path or "this run"), config, *facts), path, data)
-    if whole:
+    if "verdict" in summary:
         if written and not (written.path / "report.html").exists():
-            write_report(run, job.dataset, written.path)
+            with _skippable("the report"):
+                write_report(run, job.dataset, written.path)
         say(summary["verdict"])
     return run
+
+
+@contextlib.contextmanager
+def _skippable(work: str) -> Iterator[None]:
+    """A person who interrupts it must not lose the trained run."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not is_interactive():
+            raise
+        say(f"interrupted in {work}, which run.train() would finish.")
+
+
+def _announce_resume(name: str, loop: Loop) -> None:
+    if loop.start == 0:
+        note(f"{name} has no checkpoint, so training starts from the beginning.")
+    elif loop.finished and loop.start < loop.job.steps:
+        note(f"{name} had already finished: it stopped early. To go on, set train.patience higher or to null.")
+    else:
+        say(f"{name} had already finished." if loop.finished else f"resuming from step {loop.start:,}.")
 
 
 def _summary(loop: Loop, params: Arrays, plan_s: float) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rnnjax._src.report.page import card, table, tag
 from rnnjax._src.run.run import Run, load
 from rnnjax._src.spec.errors import RunError
+from rnnjax._src.spec.notes import note
 from rnnjax._src.sweep.directory import SweepDirectory
 from rnnjax._src.sweep.space import sign_of
 
@@ -81,6 +82,8 @@ class Sweep:
         folders = {
             each["id"]: directory.trials / str(each["id"]) for each in ranked(summary["trials"], summary["metric"])
         }
+        if summary["best"] and not (best := folders[summary["best"]["id"]]).is_dir():
+            note(f"there is no {best}, so the best trial has no weights here.")
         return cls(
             summary, {at: load_trial(each, model) for at, each in folders.items() if each.is_dir()}, directory.path
         )

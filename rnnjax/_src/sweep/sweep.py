@@ -16,12 +16,14 @@ from rnnjax._src.report.verdict import verdict
 from rnnjax._src.run.config import ConfigSource, read_document
 from rnnjax._src.run.devices import describe, find_devices
 from rnnjax._src.run.directory import RunDirectory
+from rnnjax._src.run.jax_scope import default_semantics
 from rnnjax._src.run.run import Run
 from rnnjax._src.run.signals import StopRequest
 from rnnjax._src.spec.cache import cache_dir
 from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.spec.errors import ConfigError, RunError, TrainingError
 from rnnjax._src.spec.files import write_atomically
+from rnnjax._src.spec.notebook import is_interactive
 from rnnjax._src.spec.notes import held_notes, note, say
 from rnnjax._src.sweep.board import Board, tally
 from rnnjax._src.sweep.crew import Crew, memory_share, worker_count
@@ -37,6 +39,7 @@ POLL_SECONDS = 0.05
 FRUITLESS_DEATHS = 3  # for each worker, with no trial finished in between
 
 
+@default_semantics()
 def sweep(
     config: ConfigSource,
     *,
@@ -48,7 +51,8 @@ def sweep(
 ) -> Sweep:
     """Trains the trials of the config's `sweep` section, and ranks them on validation data.
 
-    The arguments are those of `rnnjax.train`. With `resume`, finished trials stay and the others start again.
+    The arguments are those of `rnnjax.train`. With `resume`, finished trials stay and the others start again. In a
+    notebook, an interrupt returns the trials that have ended.
     """
     began, (settings, document) = time.perf_counter(), read_document(config, overrides, data, model)
     if (spec := settings.sweep) is None:
@@ -80,7 +84,12 @@ def sweep(
                     say(f"interrupted: the finished trials are in {directory.path}. Go on with --resume.")
                 stop.pass_on()
 
-            _work(brief, ledger, devices, tick)
+            try:
+                _work(brief, ledger, devices, tick)
+            except KeyboardInterrupt:
+                if not (is_interactive() and ledger.leaders()):
+                    raise
+                say(f"interrupted at {tally(ledger.states(), spec.count)}.")
         return _concluded(space, directory, ledger, time.perf_counter() - began, keeps_files=out is not None)
 
 
@@ -151,14 +160,16 @@ def _concluded(space: Space, directory: SweepDirectory, ledger: Ledger, seconds:
             run._data = space.data
             if not keeps_files:
                 run.path, run._past = None, run._past.in_memory()
+        elif not spec.storage:
+            note(f"{folder} is gone, and with it the weights of that trial.")
     timing: collections.Counter[str] = collections.Counter()
     for worker in ledger.workers().values():
         timing.update({f"{part}_s": taken for part, taken in worker["seconds"].items()})
     listed = [{key: value for key, value in each.items() if key != "curve"} for each in trials]
-    best = listed[leaders[0]["id"]] if leaders else None
+    best = next((each for each in listed if leaders and each["id"] == leaders[0]["id"]), None)
     summary = {"trials": listed, "best": best, "metric": spec.metric, "timing": {**timing, "wall_s": seconds}}
     result = Sweep(summary, runs, directory.path if keeps_files else None)
-    if keeps_files:
+    if keeps_files and len(trials) == ledger.count:
         directory.write_summary(summary)
         write_atomically(directory.path / "results.csv", to_csv(result.results))
         write_atomically(directory.path / "report.html", sweep_page(directory.path.name, spec, trials))

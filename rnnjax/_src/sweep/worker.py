@@ -15,8 +15,9 @@ from typing import Any
 import psutil
 
 from rnnjax._src.run.assembly import hyper_of, rates_of
-from rnnjax._src.run.compile_cache import persistent_compilation
+from rnnjax._src.run.checkpoints import saved_steps
 from rnnjax._src.run.devices import find_devices
+from rnnjax._src.run.jax_scope import jax_scope
 from rnnjax._src.run.run import held_out_scores
 from rnnjax._src.spec.errors import ConfigError, RnnjaxError
 from rnnjax._src.spec.notes import held_notes
@@ -50,11 +51,13 @@ class Brief:
 
 
 def drop_outranked_runs(folder: Path, ledger: Ledger) -> None:
-    """The run of an unfinished trial stays, since its worker is about to tell."""
+    """The run of an unfinished trial stays, since its worker is about to tell. So does one that was trained on."""
     states, kept = ledger.states(), ledger.leaders()[: ledger.spec.keep]
     for number in (int(each.name) for each in folder.glob("*") if each.name.isdecimal()):
         if number < len(states) and states[number] and number not in kept:
-            shutil.rmtree(folder / str(number), ignore_errors=True)
+            trained = ledger.results([number])[0].get("steps", math.inf)
+            if max(saved_steps(folder / str(number) / "checkpoints"), default=0) <= trained:
+                shutil.rmtree(folder / str(number), ignore_errors=True)
 
 
 class Worker:
@@ -72,7 +75,7 @@ class Worker:
         self._trial_seconds = self._space.trial_seconds * self._share_trained
 
     def run(self) -> None:
-        with persistent_compilation(), held_notes(), self._present():
+        with jax_scope(), held_notes(), self._present():
             while claims := self._ledger.claim(self._cohort_size()):
                 before, trials = self._clock.seconds["train"], []
                 for claim in claims:

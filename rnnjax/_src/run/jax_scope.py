@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, switched on only while rnnjax works."""
+"""JAX's settings while rnnjax works: its persistent compilation cache, and the defaults that our code expects."""
 
 import contextlib
 import hashlib
@@ -35,12 +35,25 @@ def _apply(settings: dict[str, object]) -> None:
 
 
 @contextlib.contextmanager
-def persistent_compilation() -> Iterator[None]:
+def default_semantics() -> Iterator[None]:
+    """For this thread alone. A stricter setting of the user's is meant for the user's own code."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+        jax.threefry_partitionable(True),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def jax_scope() -> Iterator[None]:
     ours = _settings()
     before = {key: jax.config.values[key] for key in ours}
     _apply(ours)
     try:
-        with warnings.catch_warnings():
+        with default_semantics(), warnings.catch_warnings():
             # An entry cut short by a kill or a full disk costs a compilation, and nothing more.
             warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
             yield
