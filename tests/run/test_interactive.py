@@ -31,7 +31,8 @@ def test_an_interrupt_at_a_prompt_returns_a_run_that_trains_on_as_if_unbroken(on
     ended = run.train()
     assert_same_params(ended.params, whole.params)
     assert ended.history.equals(whole.history) and ended.summary["test"] == whole.summary["test"]
-    assert (longer := ended.train(more_steps=4)).summary["steps"] == 16
+    longer = ended.train(more_steps=4)
+    assert longer.summary["steps"] == 16
     np.testing.assert_array_equal(run.predict(DATA["x"]), before)
     with pytest.raises(rnnjax.RunError, match=r"optimizer\.lr was"):
         longer.train(overrides=["optimizer.lr=1"])
