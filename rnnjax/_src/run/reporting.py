@@ -33,7 +33,7 @@ def peak_bytes(device: jax.Device) -> dict[str, int]:
 
 
 def _predicted(run: Run, examples: Examples, method: str) -> Any:
-    return run._programs_for(examples, [(method, examples)]).predict(run.params, examples, method)
+    return run._readers.programs_for(examples, [(method, examples)]).predict(run.params, examples, method)
 
 
 def _numeric_parts(run: Run, compared: Any, which: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rnnjax._src.data.examples import Batch, Examples
 from rnnjax._src.data.source import Query
-from rnnjax._src.data.storage import fill_from_past, is_large
+from rnnjax._src.data.storage import fill_from_past
 from rnnjax._src.data.text.tokenizer import Tokenizer
 from rnnjax._src.nn.layer import Context
 from rnnjax._src.nn.user_module import UserModule
@@ -21,22 +21,19 @@ from rnnjax._src.report.cards import run_card, weights_table
 from rnnjax._src.report.charts import history_figure
 from rnnjax._src.run.assembly import Parts, build_parts, goal_of
 from rnnjax._src.run.checkpoints import Arrays
-from rnnjax._src.run.config import ExecutionSpec, override_list
-from rnnjax._src.run.cost import trace_cost
-from rnnjax._src.run.devices import find_devices
+from rnnjax._src.run.config import override_list
 from rnnjax._src.run.directory import RunDirectory
 from rnnjax._src.run.generation import Generator
 from rnnjax._src.run.history import history_frame
 from rnnjax._src.run.inspection import Inspection, first_batch, inspect
 from rnnjax._src.run.jax_scope import default_semantics, jax_scope
 from rnnjax._src.run.loop import require_fit
-from rnnjax._src.run.memory import Fitter, Readings, memory_limit, readings_of
-from rnnjax._src.run.memory_report import TooLarge
+from rnnjax._src.run.memory import readings_of
 from rnnjax._src.run.past import Past
 from rnnjax._src.run.plan import Plan
 from rnnjax._src.run.programs import Programs
 from rnnjax._src.run.progress import Progress
-from rnnjax._src.run.rules import Rules
+from rnnjax._src.run.readers import Readers
 from rnnjax._src.run.streaming import Stream
 from rnnjax._src.spec.documents import dump_yaml
 from rnnjax._src.spec.errors import ConfigError, DataError, RunError
@@ -46,8 +43,6 @@ from rnnjax._src.tasks.language_model import LanguageModel, Sampling
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-_KEPT_PROGRAMS = 16
 
 
 def held_out_scores(programs: Programs, params: Arrays, splits: Mapping[str, Examples]) -> dict[str, Any]:
@@ -91,7 +86,7 @@ class Run:
         self.config, self.params, self.summary, self.path = past.config, params, summary, path
         self._parts, self._past, self._data = parts, past, data
         self._home = path and path.absolute()  # the working directory may change
-        self._programs: dict[Any, Programs] = {}
+        self._readers = Readers(parts, params, self.config.execution)
 
     def __repr__(self) -> str:
         return f"<rnnjax.Run: {self.config.task.type}, {self.summary['steps']:,} steps, {self.path or 'in memory'}>"
@@ -208,7 +203,7 @@ class Run:
         task = self._parts.task
         query = self.config.data.query(task.schema, goal_of(self.config), data, task.columns(distribution))
         with jax_scope():
-            output = self._programs_for(query.examples, [("predict", query.examples)]).predict(
+            output = self._readers.programs_for(query.examples, [("predict", query.examples)]).predict(
                 self.params, query.examples
             )
         return query, task.decode(output, distribution)
@@ -268,14 +263,11 @@ class Run:
             )
         return first.by_user
 
-    def _device(self) -> jax.Device:
-        return find_devices("cpu" if self.config.execution.device == "cpu" else "auto")[0]
-
     def _placed_params(self) -> Any:
-        return jax.device_put(self.params, self._device())
+        return jax.device_put(self.params, self._readers.device)
 
     def _context(self, streaming: bool) -> Context:
-        return Context(dtype=self._parts.precision, platform=self._device().platform, streaming=streaming)
+        return Context(dtype=self._parts.precision, platform=self._readers.device.platform, streaming=streaming)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """{"val", "test", "baselines"} on the run's own splits, or with every example in `data` as the test."""
@@ -294,33 +286,8 @@ class Run:
 
     def _scores(self, splits: Mapping[str, Examples]) -> dict[str, Any]:
         with jax_scope():
-            programs = self._programs_for(max(splits.values(), key=len), readings_of(splits))
+            programs = self._readers.programs_for(max(splits.values(), key=len), readings_of(splits))
             return held_out_scores(programs, self.params, splits)
-
-    def _programs_for(self, examples: Examples, readings: Readings) -> Programs:
-        """By rule, on whatever this machine has. Batches are powers of two, so few shapes are ever compiled."""
-        rows = min(1 << (examples.side_by_side - 1).bit_length(), 256)
-        shapes = [(name, each.shape[1:]) for name, each in examples.arrays.items()]
-        key = (rows, *shapes, *((method, each.layout) for method, each in readings))
-        if key not in self._programs:
-            if len(self._programs) == _KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            try:
-                self._programs[key] = self._fitted(examples, readings, rows, self.config.execution.memory_limit)
-            except TooLarge:  # the run may have been cut over several devices, or had shorter sequences
-                self._programs[key] = self._fitted(examples, readings, rows, "auto")
-                note("this does not fit in the run's execution.memory_limit, so it takes what is free.")
-        return self._programs[key]
-
-    def _fitted(self, examples: Examples, readings: Readings, rows: int, limit: Any) -> Programs:
-        sparse, device = self._parts.network.sparse, self._device()
-        on_host = sparse and (is_large(self.params[sparse]) or self.config.execution.embedding == "host")
-        execution = ExecutionSpec(residency="stream", memory_limit=limit, embedding="host" if on_host else "auto")
-        cost, memory = trace_cost(self._parts, examples), memory_limit(execution, device)
-        rules = Rules(execution, cost, {"new": examples}, 1, [device], memory)
-        plan = rules.plan()
-        programs = Programs(self._parts, plan.but(eval_batch=min(1 << (plan.eval_batch - 1).bit_length(), rows)))
-        return programs.under(Fitter(rules, programs, readings).fit(programs.plan))
 
 
 @default_semantics()
