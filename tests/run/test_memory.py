@@ -109,7 +109,7 @@ def test_a_large_batch_is_accumulated_within_the_limit_and_predicts_within_it():
     )
     assert_same_params(tight.params, free.params, 1e-6)
     np.testing.assert_allclose(tight.predict(data["x"]), free.predict(data["x"]), rtol=1e-5)
-    assert all(each.plan.memory["peak_bytes"] <= 800 * 2**10 for each in tight._programs.values())
+    assert all(each.plan.memory["peak_bytes"] <= 800 * 2**10 for each in tight._readers._programs.values())
 
 
 def test_when_nothing_fits_the_error_says_what_needs_how_much_and_its_remedy_works(tmp_path):
