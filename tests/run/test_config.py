@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 
@@ -8,6 +9,7 @@ import reference
 from helpers import ROOT
 
 from rnnjax import Config, ConfigError
+from rnnjax._src.spec.base import Registry
 from rnnjax._src.spec.documents import dump_yaml, parse_yaml
 
 SCHEMA = json.loads((ROOT / "rnnjax" / "config.schema.json").read_text())
@@ -113,6 +115,14 @@ def test_the_reference_and_the_schema_are_current_and_explain_every_key():
         assert path.read_text() == text, "run scripts/reference.py"
     for name, part in SCHEMA["$defs"].items():
         assert all("description" in each or key == "type" for key, each in part["properties"].items()), name
+
+
+def test_the_schema_does_not_depend_on_the_order_of_imports(monkeypatch):
+    before = reference.generated()
+    registries = [each for each in gc.get_objects() if type(each) is Registry]
+    for registry in registries:
+        monkeypatch.setattr(registry, "classes", dict(reversed(registry.classes.items())))
+    assert registries and reference.generated() == before
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)

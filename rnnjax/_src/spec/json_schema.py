@@ -43,13 +43,14 @@ def config_schema(root: type[Spec], registries: Sequence[Registry[Any]]) -> dict
             for key, each in found["properties"].items():
                 each.update({"description": described[key]} if key in described else {})
             if names := [name for each in registries for name, own in each.classes.items() if own is cls]:
-                found["properties"]["type"] = {"enum": names}
+                found["properties"]["type"] = {"enum": sorted(names)}
             found["required"] = [key for key in found.get("required", ()) if key not in _FILLED_IN]
             return {key: each for key, each in found.items() if key not in ("title", "description") and each != []}
 
         def _any_of(self, registry: Registry[Any]) -> dict[str, Any]:
-            kinds = [self.generate_inner(_core_schema(each)) for each in dict.fromkeys(registry.classes.values())]
-            chosen = {"enum": list(registry.classes), "description": _descriptions(registry.base)["type"]}
+            classes = dict(sorted(registry.classes.items()))  # or the order of imports would show
+            kinds = [self.generate_inner(_core_schema(each)) for each in dict.fromkeys(classes.values())]
+            chosen = {"enum": list(classes), "description": _descriptions(registry.base)["type"]}
             chosen |= {"default": registry.default} if registry.default else {}
             return {"type": "object", "properties": {"type": chosen}, "anyOf": kinds}
 
