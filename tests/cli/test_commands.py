@@ -112,3 +112,12 @@ def test_ctrl_c_during_start_up_ends_the_program_without_a_traceback(folder, del
 def test_help_does_not_import_jax():
     code = "import sys, rnnjax._src.cli.main as cli; cli.main(['--version']); assert 'jax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("library", ["flax", "optax"])
+def test_a_library_that_cannot_be_imported_is_an_error_with_a_remedy(library, tmp_path):
+    (tmp_path / f"{library}.py").write_text(f"raise ImportError('{library} does not fit')")
+    process = start("doctor", cwd=tmp_path, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
+    errors = process.communicate()[1]
+    assert process.returncode == 1 and "Traceback" not in errors
+    assert f"error: {library} does not fit" in errors and "pip check" in errors

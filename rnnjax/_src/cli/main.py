@@ -155,6 +155,10 @@ def _run(command: str, arguments: argparse.Namespace, owns_process: bool) -> int
     except RnnjaxError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return FAILED if isinstance(error, TrainingError) else BAD_CALL
+    except ImportError as error:
+        remedy = "A library is missing, or two do not fit together. Install rnnjax again, and see `pip check`."
+        print(printable(f"error: {error}. {remedy}"), file=sys.stderr)
+        return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as under `| head`
