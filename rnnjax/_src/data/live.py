@@ -127,8 +127,8 @@ class _InOrder:
             raise DataError(
                 f"{_ORIGIN}: it gives no sequence at all. If it is an iterator that is used up, pass a new one."
             )
-        self.batched = bool(self.sample) and _is_batch(self.sample[0]) if spec.batched is None else spec.batched
-        each = len(self.sample[0]["x"]) if self.sample and self.batched else 1
+        self.batched = _is_batch(self.sample[0]) if spec.batched is None else spec.batched
+        each = len(self.sample[0]["x"]) if self.batched else 1
         wanted = -(-(spec.sample or _SAMPLED) // each)
         wanted = min(wanted, _SAMPLED_BATCHES) if self.batched and spec.sample is None else wanted
         self.sample += itertools.islice(self._rest, wanted - 1)

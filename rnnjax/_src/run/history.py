@@ -27,9 +27,8 @@ def _parsed(line: bytes) -> Record | None:
 
 def read_records(folder: Path) -> list[Record]:
     file = folder / "metrics.jsonl"
-    records = list(
-        map(_parsed, file.read_bytes().split(b"\n")[:-1] if file.exists() else [])
-    )  # a kill may cut the last
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []  # a kill may cut the last
+    records = list(map(_parsed, lines))
     if None in records:
         note(f"{file}:{records.index(None) + 1}: this line is damaged, and is left out of the history.")
     return list(filter(None, records))
