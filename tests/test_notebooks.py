@@ -44,7 +44,9 @@ def test_an_interrupt_returns_a_run_that_goes_on_to_the_unbroken_result(manager)
         reply = client.execute_interactive(code, output_hook=hook, timeout=300)["content"]
         assert reply["status"] == "ok", reply
 
-    run("import rnnjax; from helpers import *; data, settings = sequences(), config(train={'eval_every': 500})")
+    # The planner would time the long run and not the short one, and two plans round differently.
+    run("import rnnjax; from helpers import *; data, plan = sequences(), {'kernel': 'fused', 'micro_batch': 8}")
+    run("settings = config(train={'eval_every': 500}, execution=plan)")
     drawn = []
 
     def interrupt_after_a_redrawing(message):
