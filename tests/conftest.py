@@ -75,7 +75,7 @@ def no_reports(request):
     """A report takes a second to draw, so only the tests of reports draw one."""
     with pytest.MonkeyPatch.context() as patch:
         if not getattr(request.module, "DRAWS_REPORTS", False):
-            patch.setattr("rnnjax._src.api.session.write_report", lambda *_: None)
+            patch.setattr("rnnjax._src.api.training_call.write_report", lambda *_: None)
         yield
 
 

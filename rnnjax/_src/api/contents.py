@@ -10,12 +10,13 @@ from flax import nnx
 from rnnjax._src.api.events import UserCallback
 from rnnjax._src.api.predictor import Predictor
 from rnnjax._src.base.errors import RunError
-from rnnjax._src.base.log import note
+from rnnjax._src.base.log import held_notes, note
 from rnnjax._src.runtime.jax_scope import default_semantics
 from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.storage.progress import Progress
 from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.storage.saved_run import SavedRun
+from rnnjax._src.tasks.objective import PASSED_OBJECTIVE
 from rnnjax._src.tasks.task import Objective
 from rnnjax._src.training.job import build_bundle, require_fit
 from rnnjax._src.training.summary import Summary, unscored_summary
@@ -33,6 +34,35 @@ class RunContents:
     data: object = None  # what Python passed in place of a file
     callbacks: Sequence[UserCallback] = ()  # those that Python passed
     callback_error: BaseException | None = None  # what one of them, or of the config's, ended training with
+    refitted: "RunContents | None" = None  # under train.refit, the run on all rows
+
+    @property
+    def module(self) -> nnx.Module | None:
+        """The module that Python passed as the model, if any."""
+        return getattr(self.predictor.bundle.network.specs[0], "module", None)
+
+    @property
+    def passed_objective(self) -> Objective | None:
+        """The function that Python passed as the objective, if any."""
+        return self.predictor.bundle.task.objective if self.predictor.config.task.type == PASSED_OBJECTIVE else None
+
+    @property
+    def final(self) -> "RunContents":
+        """The run to predict with: the refitted one if there is one, and else this one, which was scored."""
+        return self.refitted or self
+
+
+def _read_refit(
+    directory: RunDirectory, refit: RunDirectory, model: nnx.Module | None, objective: Objective | None
+) -> RunContents:
+    try:
+        with held_notes():  # they would be those of the run itself
+            return read_run(refit.path, model, objective)
+    except RunError as error:
+        raise RunError(
+            f"the refitted model of {directory.path} cannot be opened: {error} Or remove {refit.path}, and train "
+            "the run with --resume."
+        ) from None
 
 
 @default_semantics()
@@ -56,7 +86,11 @@ def read_run(
     elif not saved_run.records or saved_run.records[-1]["step"] < snapshot.step:
         note(f"{directory.path / 'metrics.jsonl'} ends before step {snapshot.step:,}, and so does the history.")
     records = [record for record in saved_run.records if record["step"] <= snapshot.step]
+    refit = directory.refit_of(summary)
+    if saved_run.config.train.refit and "verdict" in summary and "refit" not in summary and not directory.is_in_sweep:
+        note(f"{directory.path} has not been refitted yet, so it predicts as it was scored. Train it with --resume.")
     return RunContents(
+        refitted=_read_refit(directory, refit, model, objective) if refit else None,
         predictor=Predictor(saved_run.config, bundle),
         params=snapshot.chosen,
         summary=summary,

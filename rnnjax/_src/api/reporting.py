@@ -1,7 +1,8 @@
-"""Writes a finished run's report.html: the verdict, the task's own section, the losses, the data and the cost."""
+"""Writes a finished run's report.html: the verdict, the task's section, the model, losses, data and cost."""
 
 import contextlib
 import datetime
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,26 @@ from typing import Any
 from jaxtyping import PyTree
 
 from rnnjax._src.api.contents import RunContents
+from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.files import write_atomically
 from rnnjax._src.base.log import held_notes
-from rnnjax._src.base.wording import format_bytes
+from rnnjax._src.base.spec import Spec
+from rnnjax._src.base.wording import format_bytes, plural
 from rnnjax._src.data.batching.examples import Examples
+from rnnjax._src.data.preprocessing import list_some
+from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.source import Dataset
 from rnnjax._src.planner.memory_report import TooLarge
 from rnnjax._src.report.cards import SPLIT_NAMES, scores_table
 from rnnjax._src.report.charts import loss_curves
 from rnnjax._src.report.page import page, table, tag
 from rnnjax._src.report.sections import render_section
-from rnnjax._src.tasks.report_section import Comparison
+from rnnjax._src.storage.run_directory import RunDirectory
+from rnnjax._src.tasks.report_section import Comparison, TableViews
 from rnnjax._src.tasks.sampling import Sampling
 from rnnjax._src.training.summary import Summary
 
+_LISTED_COLUMNS = 30
 COMPARED_VALUES = 2**20  # the most targets, times their classes, that a report brings to the host
 
 
@@ -33,6 +40,7 @@ def write_report(run: RunContents, dataset: Dataset, folder: Path) -> None:
     parts = [f"<p>{tag('strong', summary['verdict'])}</p>", scores_table(summary, task.scorecard())]
     with held_notes(), contextlib.suppress(TooLarge):  # a model that needs several devices
         parts += render_section(task.report_section(_ReportedRun(run, dataset)))
+    parts += _model_section(run)
     if run.saved_run.records:
         parts += loss_curves(run.saved_run.records, summary["best_step"])
     parts += [tag("h2", "Data"), _splits_table(dataset), *(tag("p", text) for text in dataset.notes)]
@@ -44,6 +52,7 @@ class _ReportedRun:
     """Answers what a task asks of its run, as `tasks.report_section.TrainedRun` describes."""
 
     def __init__(self, run: RunContents, dataset: Dataset) -> None:
+        self._run = run
         self._predictor = run.predictor
         self._params = run.params
         self._dataset = dataset
@@ -51,7 +60,6 @@ class _ReportedRun:
         self.held_out: Examples | None = dataset.splits.get(self._split)
         self.summary: Mapping[str, Any] = run.summary
         self.baseline_scores: Mapping[str, Mapping[str, float]] = run.summary["baselines"]
-        self.stride: int = getattr(run.predictor.config.data, "stride", 1)
 
     def predict(self, examples: Examples) -> PyTree:
         return self._predictor.outputs(self._params, examples)
@@ -71,8 +79,81 @@ class _ReportedRun:
             origin += f", from {self._dataset.spans[self._split][0]}"
         return Comparison(output=output, baselines=baselines, y=y, mask=mask, origin=origin, held_out=len(examples))
 
+    def table_views(self) -> TableViews | None:
+        """Also stores the calibration that it makes on the way, so that a backtest needs no training data."""
+        run = self._run
+        if not self._dataset.schema.columns or run.predictor.config.data.as_table(run.data) is None:
+            return None
+        from rnnjax._src.api.backtest import calibration, rolling, views  # which import pandas
+
+        try:
+            splits = rolling.read_splits(run)
+        except DataError:  # the file has gone or changed since training began
+            return None
+        usual_errors = calibration.calibrate(run, splits)
+        assert run.path is not None
+        RunDirectory(run.path).write_calibration(usual_errors.model_dump())
+        return views.table_views(run, splits, usual_errors)
+
     def generate(self, *, length: int, seed: int, sampling: Sampling) -> str:
         return self._predictor.generate(self._params, "", length=length, seed=seed, sampling=sampling)
+
+
+def _model_section(run: RunContents) -> list[str]:
+    """Describes what the model reads and predicts, and its layers with their weights."""
+    bundle = run.predictor.bundle
+    schema = bundle.task.schema
+    parts = [tag("h2", "Model"), tag("p", _inputs_and_targets(schema, run.predictor.config.data.trained_window()))]
+    task_keys = _settings(bundle.task.spec)
+    if task_keys:
+        parts.append(tag("p", f"The task is {bundle.task.spec.type}, with {task_keys}."))
+    settings = {spec.name: {"type": spec.type, "settings": _settings(spec)} for spec in run.predictor.config.model}
+    rows = []
+    for name in dict.fromkeys([*(spec.name for spec in bundle.network.specs), *bundle.network.with_weights]):
+        sizes = [like.size for weight, like in bundle.network.shapes.items() if weight.partition("/")[0] == name]
+        rows.append(
+            {"layer": name, "type": "", "settings": "", **settings.get(name, {}), "parameters": f"{sum(sizes):,}"}
+        )
+    parts.append(table(rows))
+    if run.refitted:
+        refit = run.summary["refit"]
+        parts.append(
+            tag(
+                "p",
+                f"The scores are those of a model that has seen no held-out row. Predictions come from a second one, "
+                f"trained on all {refit['examples']:,} examples for {refit['steps']:,} updates.",
+            )
+        )
+    return parts
+
+
+def _settings(spec: Spec) -> str:
+    changed = spec.model_dump(mode="json", exclude={"type", "name"}, exclude_defaults=True)
+    return ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in changed.items())
+
+
+def _inputs_and_targets(schema: Schema, window: int | None) -> str:
+    if schema.arrays:
+        return f"It reads the arrays {list_some(list(schema.arrays))}."
+    if schema.vocab:
+        return f"It reads tokens from a vocabulary of {schema.vocab:,}."
+    if not schema.columns:
+        return f"It reads {plural(schema.width, 'feature')} at each step."
+    inputs = list(schema.inputs)
+    for name, levels in schema.categories.items():
+        inputs.append(f"{name} ({len(levels):,} categories{', embedded' if name in schema.embedded else ''})")
+    rows = f"the latest {plural(window, 'row')}" if window else "all rows so far"
+    ahead = f"the next {plural(schema.horizon, 'step')} of " if schema.horizon else ""
+    text = f"It predicts {ahead}{_joined(schema.targets)} from {rows} of {_joined(inputs)}."
+    if schema.future_features:
+        known = [schema.features[place] for place in schema.future_features]
+        text += f" It also reads {_joined(known)} for the steps ahead."
+    return text
+
+
+def _joined(names: list[str]) -> str:
+    rest = f" and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else ""
+    return ", ".join(names[:_LISTED_COLUMNS]) + rest
 
 
 def _splits_table(dataset: Dataset) -> str:

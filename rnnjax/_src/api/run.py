@@ -1,5 +1,7 @@
 """`Run` is a trained model with all that it needs to read new data, and `load` opens a stored one."""
 
+import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Iterable
@@ -15,12 +17,14 @@ from rnnjax._src.api.contents import RunContents, read_run
 from rnnjax._src.api.events import UserCallback
 from rnnjax._src.api.inspection import Inspection, first_batch, inspect
 from rnnjax._src.api.predictor import with_lengths
-from rnnjax._src.api.session import train_run
-from rnnjax._src.api.streaming import StepEncoder, Stream
+from rnnjax._src.api.sliding import SlidingStream, sliding_window
+from rnnjax._src.api.step_encoder import StepEncoder
+from rnnjax._src.api.streaming import Stream
+from rnnjax._src.api.training_call import train_run
 from rnnjax._src.base.errors import ConfigError, DataError, RunError
 from rnnjax._src.base.files import user_path
 from rnnjax._src.base.host_arrays import fill_from_past
-from rnnjax._src.base.log import held_notes, note
+from rnnjax._src.base.log import held_notes, note, say
 from rnnjax._src.base.yaml_documents import dump_yaml
 from rnnjax._src.config.overrides import Overrides, override_list
 from rnnjax._src.data.batching.examples import Batch
@@ -28,9 +32,10 @@ from rnnjax._src.data.schema import TargetLayout
 from rnnjax._src.data.text.tokenizer import Tokenizer
 from rnnjax._src.report.cards import run_card, weights_table
 from rnnjax._src.report.charts import history_figure
+from rnnjax._src.runtime import distributed
 from rnnjax._src.runtime.jax_scope import default_semantics, jax_scope
 from rnnjax._src.storage.history import history_frame
-from rnnjax._src.tasks.objective import PASSED_OBJECTIVE
+from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.tasks.sampling import Sampling
 from rnnjax._src.tasks.task import Objective
 from rnnjax._src.training.job import target_spec_of
@@ -46,17 +51,19 @@ class Run:
     Attributes:
         config: the run's `Config`, with its defaults filled in.
         params: {"layer/...": array}: the weights that were best on validation, or the last without validation.
+            Under `train.refit`, they are those that were trained on all rows.
         summary: the dict that `rnnjax train --json` prints.
         path: the run directory, or None.
     """
 
     def __init__(self, contents: RunContents) -> None:
         self.config = contents.saved_run.config
-        self.params = contents.params
+        self.params = contents.final.params
         self.summary = contents.summary
         self.path = contents.path
-        self._predictor = contents.predictor
-        self._bundle = contents.predictor.bundle
+        self._contents = contents
+        self._predictor = contents.final.predictor
+        self._bundle = self._predictor.bundle
         self._saved_run = contents.saved_run
         self._data = contents.data
         self._callbacks = contents.callbacks
@@ -71,7 +78,7 @@ class Run:
         return run_card(
             title=repr(self).strip("<>"),
             summary=self.summary,
-            scorecard=self._bundle.task.scorecard(),
+            scorecard=self._contents.predictor.bundle.task.scorecard(),
             weights=weights_table({name: network.shapes[name] for name in in_layer_order}, network.trained),
             config=dump_yaml(self.config.model_dump(exclude_none=True)),
         )
@@ -111,8 +118,8 @@ class Run:
             self.config.model_dump(),
             overrides=overrides,
             data=self._data if data is None else data,
-            model=getattr(self._bundle.network.specs[0], "module", None),
-            objective=self._bundle.task.objective if self.config.task.type == PASSED_OBJECTIVE else None,
+            model=self._contents.module,
+            objective=self._contents.passed_objective,
             callbacks=self._callbacks if callbacks is None else callbacks,
             out=directory,
             resume=directory is not None,
@@ -132,7 +139,7 @@ class Run:
             raise RunError(
                 f"{directory} was at step {self.summary['steps']:,} and is now {now}. Load it again, or restore it."
             )
-        if (directory.parent.parent / "sweep.json").exists():
+        if RunDirectory(directory).is_in_sweep:
             note(f"{directory} belongs to a sweep, so it stays as it is and training goes on in memory.")
             return None
         return directory
@@ -146,8 +153,8 @@ class Run:
         data = with_lengths(data, lengths)
         schema = self._bundle.task.schema
         if schema.carried or self.config.task.target_layout is TargetLayout.NEXT_TOKEN:  # not cut into windows
-            x, _ = StepEncoder(self.config.data, schema)(data)
-            batch = Batch(jnp.asarray(fill_from_past(np.nan_to_num(x), np.isfinite(x), axis=1)), None)
+            x, _, beside = StepEncoder(self.config.data, schema)(data)
+            batch = Batch(jnp.asarray(fill_from_past(np.nan_to_num(x), np.isfinite(x), axis=1)), None, **beside)
         else:
             query = self.config.data.query(schema, target_spec_of(self.config), data, schema.targets)
             batch = first_batch(query.examples)
@@ -161,6 +168,7 @@ class Run:
         *,
         format: Literal["onnx", "stablehlo", "safetensors"] | None = None,
         state: bool = False,
+        window: bool | int | None = None,
         lengths: bool = False,
         probabilities: bool = False,
         quantiles: bool = False,
@@ -170,6 +178,7 @@ class Run:
         Args:
             path: its suffix names the format, unless `format` does.
             state: the model also takes and gives its state, to read a sequence in pieces.
+            window: the model reads only the latest window of `x`, and with `state` keeps that window, as for `stream`.
             lengths: the model also takes `lengths`. An ONNX model of whole sequences always may.
             probabilities: as for `predict`.
             quantiles: as for `predict`.
@@ -186,8 +195,9 @@ class Run:
             config=self.config.model_dump(mode="json"),
             rules=self.config.data.input_rules(self._bundle.task.schema),
         )
+        steps = self._sliding_window(window, carries=state)
         file = user_path(path, "the file to export to")
-        return export(trained, file, format, state=state, lengths=lengths, distribution=distribution)
+        return export(trained, file, format, state=state, window=steps, lengths=lengths, distribution=distribution)
 
     @default_semantics()
     def predict(
@@ -204,16 +214,28 @@ class Run:
         return self._predictor.answer(self.params, data, lengths, probabilities=probabilities, quantiles=quantiles)
 
     @default_semantics()
-    def stream(self, *, probabilities: bool = False) -> Stream:
-        """Returns a function that takes sequences a few steps at a time, and keeps the state between calls."""
+    def stream(self, *, probabilities: bool = False, window: bool | int | None = None) -> Stream:
+        """Returns a function that takes sequences a few steps at a time, and remembers them between calls.
+
+        Args:
+            probabilities: as for `predict`.
+            window: True keeps a sliding window of the latest steps, as long as that of training, and reads it anew
+                on each call, which equals `predict`. A number gives another length. False carries the recurrent
+                state instead, which is faster. By default the state is carried wherever the model allows that.
+        """
         distribution = self._predictor.gives_distribution(probabilities=probabilities, quantiles=False, as_frame=False)
-        return Stream(
+        steps = self._sliding_window(window, carries=True)
+        kind = Stream if steps is None else functools.partial(SlidingStream, window=steps)
+        return kind(
             bundle=self._bundle,
             params=self._predictor.placed(self.params),
             read=StepEncoder(self.config.data, self._bundle.task.schema),
             distribution=distribution,
-            ctx=self._predictor.context(streaming=True),
+            ctx=self._predictor.context(streaming=steps is None),
         )
+
+    def _sliding_window(self, window: bool | int | None, *, carries: bool) -> int | None:
+        return sliding_window(self._bundle, self.config.data.trained_window(), window, carries=carries)
 
     @default_semantics()
     def generate(
@@ -250,7 +272,10 @@ class Run:
 
     @default_semantics()
     def evaluate(self, data: object = None) -> dict[str, Any]:
-        """Returns {"val", "test", "baselines"} on the run's own splits, or with all of `data` as the test split."""
+        """Returns {"val", "test", "baselines"} on the run's own splits, or with all of `data` as the test split.
+
+        Under `train.refit`, its own splits are scored by the first model, since the second has trained on them.
+        """
         spec = self.config.data
         target_spec = target_spec_of(self.config)
         if data is None:
@@ -263,13 +288,56 @@ class Run:
             raise DataError(
                 "there is no held-out example with a target to score. Pass a file that has some with --data."
             )
+        if data is None:
+            scored = self._scored()
+            return scored.predictor.scores(scored.params, splits)
         return self._predictor.scores(self.params, splits)
 
+    def _scored(self) -> RunContents:
+        """Returns the model that has seen no held-out row."""
+        params = self._contents.params if self._contents.refitted else self.params
+        return dataclasses.replace(self._contents, params=params, path=self._absolute_path)
 
-def trained_run(contents: RunContents) -> Run:
+    @default_semantics()
+    def backtest(
+        self,
+        data: object,
+        *,
+        stride: int | None = None,
+        last: int | None = None,
+        refit: bool = False,
+        level: float | None = None,
+        false_alarms: float = 0.001,
+    ) -> "pd.DataFrame":
+        """Forecasts from rolling origins in a table, and returns a row for each series, origin and step ahead.
+
+        After the series and the time, its columns are `origin`, `step`, `split`, `truth`, `forecast`, `baseline`,
+        `residual`, the interval from `lower` to `upper`, the standardised residual `score`, and `anomaly`. With
+        several targets, those from `truth` on come for each, after its name. Under `train.refit` it uses the first
+        model, which has seen no held-out row.
+
+        Args:
+            data: a DataFrame or a file, with the targets.
+            stride: the rows from one origin to the next, counted back from each series' end. By default the horizon.
+            last: only so many of the latest origins. The default is all, or with `refit` three.
+            refit: train a new model for each origin, on the rows before it alone.
+            level: the share of validation's truths that lie in the interval. The default is the model's own outer
+                quantiles, or 0.8 if it has none.
+            false_alarms: the share of validation's rows that would count as anomalies.
+        """
+        from rnnjax._src.api.backtest.table import backtest  # which imports pandas
+
+        return backtest(
+            self._scored(), data, stride=stride, last=last, refit=refit, level=level, false_alarms=false_alarms
+        )
+
+
+def trained_run(contents: RunContents, says_verdict: bool = True) -> Run:
     """Returns the run that training has left, or raises what a callback raised, with that as its attribute `run`."""
     error = contents.callback_error
     run = Run(contents)
+    if says_verdict and "verdict" in run.summary and distributed.leads():
+        say(run.summary["verdict"])
     if error is None:
         return run
     kept = f"saved in {contents.path}, and " if contents.path else ""

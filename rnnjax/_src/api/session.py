@@ -1,4 +1,4 @@
-"""One call of training from end to end: claim the directory, plan, run the loop, score and report."""
+"""One model's training from end to end: claim the directory, plan, run the loop and score."""
 
 import contextlib
 import dataclasses
@@ -14,28 +14,27 @@ from flax import nnx
 
 from rnnjax._src.api.contents import RunContents
 from rnnjax._src.api.events import CallbackObserver, TrialCallbacks, UserCallback, callback_list
+from rnnjax._src.api.failures import failures_explained, skippable
 from rnnjax._src.api.predictor import Predictor
-from rnnjax._src.api.reporting import write_report
-from rnnjax._src.base.errors import ConfigError, RunError, TrainingError
+from rnnjax._src.base.errors import RunError
 from rnnjax._src.base.log import note, only_errors, say
 from rnnjax._src.base.notebook import is_interactive
 from rnnjax._src.base.wording import format_bytes
 from rnnjax._src.config.overrides import Overrides
 from rnnjax._src.config.root import Config, ConfigSource, read_config
-from rnnjax._src.planner.memory import is_exhaustion
+from rnnjax._src.data.source import Dataset
 from rnnjax._src.planner.peak import mesh_peak_flops
 from rnnjax._src.planner.planner import Planner
 from rnnjax._src.report.verdict import verdict
 from rnnjax._src.runtime import distributed
 from rnnjax._src.runtime.behaviour import behaviour_of
-from rnnjax._src.runtime.device_memory import PREALLOCATE
 from rnnjax._src.runtime.devices import are_split_cores, describe, find_devices, unused_gpu
 from rnnjax._src.runtime.evaluation import held_out_scores
 from rnnjax._src.runtime.jax_scope import jax_scope
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, fetch_params
-from rnnjax._src.storage.checkpoints import Snapshot, read_latest, saved_steps
+from rnnjax._src.storage.checkpoints import Snapshot, read_latest
 from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.storage.saved_run import SavedRun, changes_of_result
 from rnnjax._src.tasks.task import Objective
@@ -55,37 +54,33 @@ from rnnjax._src.training.tracking import RunLog, Trackers
 from rnnjax._src.training.trial_state import TrialState, require_finite
 
 
-def train_run(
+@contextlib.contextmanager
+def opened_session(
     source: ConfigSource,
     *,
-    overrides: Overrides,
+    overrides: Overrides = (),
     data: object,
     model: nnx.Module | None,
-    objective: Objective | None = None,
+    objective: Objective | None,
     callbacks: Iterable[UserCallback] = (),
     out: str | os.PathLike[str] | None,
-    resume: bool = False,
-    profile: bool = False,
+    resume: bool,
     saved_run: SavedRun | None = None,
-) -> RunContents:
-    """Does the work of `rnnjax.train`. `saved_run` is a run in memory to go on with; a directory has its own."""
+) -> Iterator["Session"]:
+    """Reads the config, and holds the directory. `saved_run` is a run in memory to go on with."""
     with contextlib.ExitStack() as stack:
         if not distributed.leads():
             stack.enter_context(only_errors())
         stack.enter_context(jax_scope())
         directory = None if out is None else RunDirectory(out)
-        stack.enter_context(_failures_explained(directory))
+        stack.enter_context(failures_explained(directory))
         stack.enter_context(distributed.lost_peer_explained())
         with distributed.failing_together():
             config = read_config(source, overrides, data, model, objective)
             passed_callbacks = callback_list(callbacks)
             for service in config.train.log_to if distributed.leads() else ():
                 client_library(service)
-            if directory is None:
-                if resume or profile:
-                    argument = "resume" if resume else "profile"
-                    raise ConfigError(f"{argument}=True needs out=, the directory of the run.")
-            else:
+            if directory is not None:
                 if distributed.leads():
                     stack.enter_context(directory.claimed(resume))
                 if directory.started:
@@ -102,8 +97,7 @@ def train_run(
             saved_run=saved_run,
         )
         with session.tracked():
-            session.train(profile=profile)
-            return session.finish()
+            yield session
 
 
 class Session:
@@ -293,8 +287,7 @@ class Session:
         return callbacks
 
     def finish(self) -> RunContents:
-        """Scores the chosen weights, writes the summary and the report, and returns the run."""
-        job = self._job
+        """Scores the chosen weights, writes the summary, and returns the run."""
         params, snapshot = self._take_weights()
         require_finite(self._trial.step, params)
         contents = RunContents(
@@ -308,12 +301,12 @@ class Session:
             callback_error=self._user_callbacks.error,
         )
         self._final_summary = contents.summary
-        if "verdict" in contents.summary:
-            if self._written and not (self._written.path / "report.html").exists():
-                with _skippable("the report"):
-                    write_report(contents, job.dataset, self._written.path)
-            say(contents.summary["verdict"])
         return contents
+
+    @property
+    def dataset(self) -> Dataset:
+        """The data that it trains on."""
+        return self._job.dataset
 
     def _take_weights(self) -> tuple[Arrays, Snapshot | None]:
         """Frees the devices' state, and returns the weights to predict with.
@@ -350,7 +343,7 @@ class Session:
         summary = unscored_summary(self._trial.progress, loop.programs.plan) | {"timing": self._timing()}
         if self._interrupted:
             return summary
-        with _skippable("scoring"):
+        with skippable("scoring"):
             validated = summary["val"]
             summary |= held_out_scores(loop.programs, params, dataset.splits)
             monitor = self._job.monitor.name
@@ -411,41 +404,3 @@ def _announce_plan(job: Job, plan: Plan) -> None:
     parameters = sum(weight.size for weight in job.bundle.network.shapes.values())
     say(f"data: {', '.join(counts)} examples; model: {parameters:,} parameters")
     say(f"plan: {plan.label}, in {format_bytes(plan.memory['peak_bytes'])}; {plan.reason}")
-
-
-@contextlib.contextmanager
-def _failures_explained(directory: RunDirectory | None) -> Iterator[None]:
-    """Turns a full device or disk into an error with a remedy, and names the checkpoint that survives a failure."""
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if not is_exhaustion(error):
-            raise
-        remedy = "Set a lower execution.memory_limit, which does not change the result."
-        if os.getenv(PREALLOCATE) == "false":
-            remedy += f" Starting Python with {PREALLOCATE}=true keeps the memory in one piece, which may also do."
-        raise TrainingError(
-            f"the device ran out of memory ({str(error).splitlines()[0]}). Another program may have taken some since "
-            f"the run was planned. {remedy}"
-        ) from error
-    except (OSError, TrainingError) as error:
-        if directory is None:
-            raise
-        message = str(error)
-        if isinstance(error, OSError):
-            message = f"{error.filename or directory.path}: cannot write: {error.strerror}. Make room, then resume."
-        steps = saved_steps(directory.checkpoints)
-        if steps:
-            message += f" The last good checkpoint is {directory.checkpoints / str(steps[-1])}."
-        raise TrainingError(message) from error
-
-
-@contextlib.contextmanager
-def _skippable(work: str) -> Iterator[None]:
-    """Lets a person at a prompt interrupt this work without losing the trained run."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if not is_interactive():
-            raise
-        say(f"interrupted in {work}, which run.train() would finish.")

@@ -1,5 +1,6 @@
 """Inference on sequences that arrive a piece at a time."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -8,15 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from rnnjax._src.api.step_encoder import StepEncoder
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.host_arrays import fill_from_past
-from rnnjax._src.base.log import held_notes, note
 from rnnjax._src.base.process import require_working_jax
 from rnnjax._src.data.batching.examples import Batch
-from rnnjax._src.data.preprocessing import Standardiser, note_far_values
-from rnnjax._src.data.readers.cell_rules import Substitution, substitute, substitutions
-from rnnjax._src.data.schema import Schema
-from rnnjax._src.data.source import DataSpec, Steps
+from rnnjax._src.data.preprocessing import in_series_units
 from rnnjax._src.engine.step import blank_carry, restarted
 from rnnjax._src.nn.context import Context, step_by_step
 from rnnjax._src.nn.model import ModelCarry
@@ -24,51 +22,6 @@ from rnnjax._src.nn.network import Params
 from rnnjax._src.runtime.jax_scope import default_semantics
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.tasks.task import StreamDecoder
-
-
-class StepEncoder:
-    """Turns the chunks of one stream into the model's inputs, and says each thing that it notices only once."""
-
-    def __init__(self, spec: DataSpec, schema: Schema) -> None:
-        self._spec = spec
-        self._schema = schema
-        self._substitutions: dict[np.dtype, list[Substitution]] = {}
-        self._noted: set[str] = set()
-        self._standardiser = None
-        if not schema.vocab:
-            self._standardiser = Standardiser(schema.features, schema.feature_scaler)
-
-    def __call__(self, chunk: object) -> tuple[np.ndarray, Sequence[object] | None]:
-        """Returns token ids, or z-scores with NaN for gaps; and each row's series, where the data names them."""
-        x, names, substituted = self._read(chunk)
-        standardiser = self._standardiser
-        if standardiser is None:
-            return x, names
-        if not substituted:
-            pairs = self._substitutions_for(x.dtype)
-            if pairs:
-                x = substitute(x, pairs)
-        already_far = len(standardiser.far)
-        x = standardiser(x)
-        if len(standardiser.far) > already_far:
-            note_far_values("stream", dict(list(standardiser.far.items())[already_far:]))
-        return x, names
-
-    def _read(self, chunk: object) -> Steps:
-        if type(chunk) is np.ndarray:  # it gives no notes, and collecting them costs microseconds
-            return self._spec.steps(self._schema, chunk)
-        with held_notes() as notes:
-            steps = self._spec.steps(self._schema, chunk)
-        for message in notes:
-            if message not in self._noted:
-                self._noted.add(message)
-                note(message)
-        return steps
-
-    def _substitutions_for(self, dtype: np.dtype) -> list[Substitution]:
-        if dtype not in self._substitutions:
-            self._substitutions[dtype] = substitutions(self._spec.input_rules(self._schema), dtype)
-        return self._substitutions[dtype]
 
 
 class _Piece(NamedTuple):
@@ -81,8 +34,8 @@ class _Piece(NamedTuple):
 class Stream:
     """Predicts on sequences that arrive a few steps at a time, keeping the model's state from call to call.
 
-    `Run.stream` makes one. Call it with the next steps, and it gives what `Run.predict` would on all steps so far,
-    without reading the earlier ones again. The first call sets the batch size, which holds until `reset()`.
+    `Run.stream` makes one. Call it with the next steps, and it gives what the model would on all steps so far, or with
+    a sliding window on the latest of them. The first call sets the batch size, which holds until `reset()`.
 
         stream = run.stream()
         stream(x[:, :100])  # the history
@@ -91,6 +44,7 @@ class Stream:
     """
 
     # The first call sets these, and the first after a full reset.
+    _beside: dict[str, Any]  # what came with the present chunk, as in `Encoded`
     _names: Sequence[object] | None  # of the series in the rows, where the data names them
     _fresh: np.ndarray  # true for the rows of which the model has read nothing
     _last_step: np.ndarray  # fills a gap at the start of the next chunk
@@ -104,7 +58,6 @@ class Stream:
         reason = bundle.task.why_not_stream()
         if reason:
             raise ConfigError(f"this run cannot stream: {reason}. Use run.predict.")
-        bundle.network.require_causal("a stream")
         self._task = bundle.task
         self._network = bundle.network
         self._params = params
@@ -122,11 +75,13 @@ class Stream:
         """
         if rows is None:
             self._carry = None
+            self._read.forget()
         elif self._carry is not None:
             try:
                 self._fresh[rows] = True
             except IndexError:
                 raise DataError(f"stream: {rows!r:.60} are not among its {len(self._fresh)} rows.") from None
+            self._read.forget(list(itertools.compress(self._names or [None], self._fresh)))
             self._held_counts[rows] = 0
             self._last_step[rows] = 0
             if self._decoder:
@@ -144,7 +99,7 @@ class Stream:
             For CTC, it is each row's list of labels so far.
         """
         require_working_jax()
-        x, names = self._read(chunk)
+        x, names, self._beside = self._read(chunk)
         if self._carry is None:
             self._begin(x, names)
         self._require_same_rows(x, names)
@@ -155,15 +110,21 @@ class Stream:
 
         if self._decoder:
             return self._decode_onwards(self._decoder, x)
+        decoded = self._task.decode(self._outputs(x), self._distribution)
+        if "spread" in self._beside:
+            non_negative = self._task.spec.target_spec().non_negative
+            decoded = in_series_units(decoded, self._beside["level"], self._beside["spread"], non_negative)
+        return self._task.shaped(decoded, self._distribution)
+
+    def _outputs(self, x: np.ndarray) -> np.ndarray:
+        """Returns the model's output for each new step, or for a task that pools the one as of the last."""
         if x.shape[1] == self._stride == 1:  # nothing to hold back or to cut up
             step_output, self._carry = self._run(x, None)
             self._fresh[:] = False
-            output = np.asarray(step_output)
-        elif self._task.head_spec.pooling is None:
-            output = np.concatenate([piece.output for piece in self._run_in_strides(x)], axis=1)
-        else:
-            output = np.asarray(self._run_in_strides(x)[-1].output)
-        return self._task.shaped(self._task.decode(output, self._distribution), self._distribution)
+            return np.asarray(step_output)
+        if self._task.head_spec.pooling is None:
+            return np.concatenate([piece.output for piece in self._run_in_strides(x)], axis=1)
+        return np.asarray(self._run_in_strides(x)[-1].output)
 
     @default_semantics()
     def _begin(self, x: np.ndarray, names: Sequence[object] | None) -> None:
@@ -174,7 +135,17 @@ class Stream:
         self._last_step = np.zeros_like(x[:, :1])
         self._held = np.zeros((len(x), self._stride, *x.shape[2:]), x.dtype)
         self._held_counts = np.zeros(len(x), np.int32)
-        self._carry = blank_carry(self._network, self._task, Batch(cast(Array, self._held), None), self._ctx)
+        self._carry = self._first_carry()
+
+    def _first_carry(self) -> ModelCarry:
+        batch = Batch(cast(Array, self._held), None, **self._beside_steps(0, self._stride))
+        return blank_carry(self._network, self._task, batch, self._ctx)
+
+    def _beside_steps(self, first: int, count: int) -> dict[str, Any]:
+        """Returns the further fields of the batch that holds these steps of the chunk."""
+        if "future" in self._beside and self._task.head_spec.pooling is None:
+            return self._beside | {"future": self._beside["future"][:, first : first + count]}
+        return self._beside
 
     def _require_same_rows(self, x: np.ndarray, names: Sequence[object] | None) -> None:
         if names and self._names and names != self._names:
@@ -188,20 +159,28 @@ class Stream:
 
     @default_semantics()
     def _forward(
-        self, params: Params, x: Array, lengths: Array | None, carry: ModelCarry, fresh: Array | None
+        self,
+        params: Params,
+        x: Array,
+        lengths: Array | None,
+        carry: ModelCarry,
+        fresh: Array | None,
+        beside: dict[str, Any],
     ) -> tuple[Array, ModelCarry]:
-        batch = Batch(x, lengths)
+        batch = Batch(x, lengths, **beside)
         if fresh is not None:
             batch = restarted(batch, fresh)
         ctx = step_by_step(self._ctx) if x.shape[1] == self._stride else self._ctx
         return self._task.forward(self._network.bind(params), batch, carry, ctx)
 
-    def _run(self, x: np.ndarray, lengths: np.ndarray | None) -> tuple[Array, ModelCarry]:
+    def _run(self, x: np.ndarray, lengths: np.ndarray | None, first: int = 0) -> tuple[Array, ModelCarry]:
         """Calls the compiled model. An array that says nothing is left out, since passing one costs microseconds."""
         fresh = self._fresh.copy() if self._fresh.any() else None
         if self._stride == 1:
             lengths = None
-        return self._compiled_forward(self._params, x, lengths, self._carry, fresh)
+        return self._compiled_forward(
+            self._params, x, lengths, self._carry, fresh, self._beside_steps(first, x.shape[1])
+        )
 
     def _decode_onwards(self, decoder: StreamDecoder, x: np.ndarray) -> object:
         pieces = self._run_in_strides(x)
@@ -226,7 +205,7 @@ class Stream:
         while done < total:
             size = 1 << ((total - done).bit_length() - 1)  # a power of two, so that few shapes are ever compiled
             lengths = np.clip(strides - done, 0, size).astype(np.int32) * stride
-            output, self._carry = self._run(joined[:, done * stride : (done + size) * stride], lengths)
+            output, self._carry = self._run(joined[:, done * stride : (done + size) * stride], lengths, done)
             self._fresh &= lengths == 0
             outputs.append(_Piece(output, lengths // stride))
             done += size

@@ -8,7 +8,7 @@ from flax import nnx
 
 from rnnjax._src.api.events import UserCallback
 from rnnjax._src.api.run import Run, trained_run
-from rnnjax._src.api.session import train_run
+from rnnjax._src.api.training_call import train_run
 from rnnjax._src.config.overrides import Overrides
 from rnnjax._src.config.root import ConfigSource
 from rnnjax._src.tasks.task import Objective

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    import numpy as np
     from jax import Array
 
-Integers = TypeVar("Integers", int, "Array")
+Integers = TypeVar("Integers", int, "Array", "np.ndarray")
 
 
 def ceil_div(numerator: Integers, denominator: int) -> Integers:

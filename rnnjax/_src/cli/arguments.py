@@ -56,6 +56,19 @@ def _predict(parser: ArgumentParser) -> None:
     parser.add_argument("--probabilities", action="store_true", help="a column per class in place of the label")
 
 
+def _backtest(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="DIR")
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("-o", "--output", metavar="OUT", help=".csv or .parquet (default: CSV on stdout)")
+    parser.add_argument("--stride", metavar="N", type=int, help="rows between two origins (default: the horizon)")
+    parser.add_argument("--last", metavar="N", type=int, help="only the latest N origins (default: all, or 3 to refit)")
+    parser.add_argument("--refit", action="store_true", help="train a new model for each origin")
+    parser.add_argument("--level", metavar="P", type=float, help="the share of truths inside the interval, like 0.9")
+    parser.add_argument(
+        "--false-alarms", metavar="P", type=float, default=0.001, help="of validation rows (default: 0.001)"
+    )
+
+
 def _generate(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="DIR")
     parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
@@ -71,6 +84,14 @@ def _export(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=("onnx", "stablehlo", "safetensors"), help="default: as OUT's suffix says")
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="StableHLO is text if it ends in .mlir")
     parser.add_argument("--state", action="store_true", help="take and give the state, to read a sequence in pieces")
+    parser.add_argument(
+        "--window",
+        metavar="N",
+        nargs="?",
+        type=int,
+        const=True,
+        help="read only the latest window, by default as long as in training; with --state, keep that as the state",
+    )
     parser.add_argument("--lengths", action="store_true", help="take the length of each padded sequence")
     parser.add_argument("--probabilities", action="store_true", help="give class probabilities in place of the label")
     parser.add_argument("--quantiles", action="store_true", help="give every quantile in place of the median")
@@ -112,6 +133,7 @@ _COMMANDS = {
     "eval": _Command("score a run on its own held-out data, or on a new file", _evaluate),
     "compare": _Command("show the scores of runs beside the keys in which they differ", _compare),
     "predict": _Command("predict for a new file", _predict),
+    "backtest": _Command("forecast from past rows of a table, beside the truth and a baseline", _backtest),
     "generate": _Command("write text with a language model or a seq2seq model", _generate),
     "export": _Command("write a run's model for another runtime", _export),
     "source": _Command(

@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 
 from rnnjax._src.api.compare import compare
 from rnnjax._src.api.contents import read_run
-from rnnjax._src.api.run import load
-from rnnjax._src.api.train import train
+from rnnjax._src.api.run import load, trained_run
+from rnnjax._src.api.training_call import train_run
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.files import user_path, write_output
 from rnnjax._src.cli.printing import score_table, side_by_side
 from rnnjax._src.config.root import Config
+from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.schema import TargetLayout
 from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.runtime import distributed
@@ -53,18 +54,25 @@ def _default_out(config: str, resume: bool) -> Path:
 
 def _train(arguments: Namespace) -> Result:
     out = arguments.out or _default_out(arguments.config, arguments.resume)
-    run = train(
-        arguments.config, out=out, resume=arguments.resume, overrides=arguments.overrides, profile=arguments.profile
+    contents = train_run(
+        arguments.config,
+        overrides=arguments.overrides,
+        data=None,
+        model=None,
+        out=out,
+        resume=arguments.resume,
+        profile=arguments.profile,
     )
+    run = trained_run(contents, says_verdict=arguments.json)  # the text below has it
     summary = run.summary
     timing = summary["timing"]
     headline = (
         f"Trained {summary['steps']:,} steps on {summary['device']} at {timing['step_ms']:.3g} ms a step "
         f"(compiling took {timing['compile_s']:.1f} s). The weights of step {summary['best_step']:,} are in {out}."
     )
-    closing = f"See {Path(out, 'report.html')}."
-    if not (sys.stderr.isatty() and os.isatty(1)):  # or the log has just shown the verdict on the same screen
-        closing = f"{summary['verdict']} {closing}"
+    closing = f"{summary['verdict']} See {Path(out, 'report.html')}."
+    if summary.get("refit"):
+        headline += " Predictions come from a second model, trained for as many steps on all rows."
     return Result(summary, f"{headline}\n{score_table(summary)}\n{closing}")
 
 
@@ -133,11 +141,32 @@ def _compare(arguments: Namespace) -> Result:
     return Result({"runs": rows, "output": arguments.output}, f"{side_by_side(rows)}\n{closing}")
 
 
-def _predict(arguments: Namespace) -> Result:
+def _output_beside_input(arguments: Namespace) -> Path | None:
     output = user_path(arguments.output, "-o") if arguments.output else None
     if output and os.path.realpath(output) == os.path.realpath(user_path(arguments.file, "FILE")):
         raise ConfigError(f"-o {output} would overwrite the input. Choose another name.")
-    run = read_run(arguments.run)
+    return output
+
+
+def _backtest(arguments: Namespace) -> Result:
+    output = _output_beside_input(arguments)
+    frame = load(arguments.run).backtest(
+        arguments.file,
+        stride=arguments.stride,
+        last=arguments.last,
+        refit=arguments.refit,
+        level=arguments.level,
+        false_alarms=arguments.false_alarms,
+    )
+    if output is None:
+        return _printed_predictions(frame)
+    write_output(output, _table_file(frame, output.suffix))
+    return Result({"rows": len(frame), "output": str(output)}, f"Wrote {len(frame):,} rows to {output}.")
+
+
+def _predict(arguments: Namespace) -> Result:
+    output = _output_beside_input(arguments)
+    run = read_run(arguments.run).final
     as_array = output is not None and output.suffix in _ARRAY_SUFFIXES
     distribution = run.predictor.gives_distribution(
         probabilities=arguments.probabilities, quantiles=False, as_frame=not as_array
@@ -203,6 +232,7 @@ def _export(arguments: Namespace) -> Result:
         arguments.output,
         format=arguments.format,
         state=arguments.state,
+        window=False if arguments.window == 0 else arguments.window,
         lengths=arguments.lengths,
         probabilities=arguments.probabilities,
         quantiles=arguments.quantiles,
@@ -215,6 +245,10 @@ def _export(arguments: Namespace) -> Result:
     for key in ("features", "future_features"):
         if key in written:
             lines.append(f"  {key.replace('_', ' ')}: {written[key]}")
+    if "window" in written:
+        lines.append(f"  window: the latest {written['window']:,} steps")
+    if "series" in written:
+        lines.append(f"  series: the place, from 0, among {list_some(written['series'])}; or -1 for a new one")
     return Result(written, "\n".join(lines))
 
 
@@ -239,6 +273,7 @@ _COMMANDS = {
     "eval": _evaluate,
     "compare": _compare,
     "predict": _predict,
+    "backtest": _backtest,
     "generate": _generate,
     "export": _export,
     "source": _source,

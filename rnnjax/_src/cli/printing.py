@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rnnjax._src.report.page import format_value
+from rnnjax._src.report.verdict import format_score
+from rnnjax._src.tasks.task import find_metric
 
-_LABEL_WIDTH = 12
+_LABEL_WIDTH = 16
 _MIN_COLUMN_WIDTH = 12
 
 
@@ -38,11 +40,9 @@ def side_by_side(rows: Sequence[Mapping[str, object]]) -> str:
 def _cell(metrics: Mapping[str, float | None], column: str) -> str:
     if column not in metrics:
         return ""
-    if metrics[column] is None:
-        return "not finite"
     if column == "count":
         return f"{metrics[column]:,}"
-    return f"{metrics[column]:.4g}"
+    return format_score(find_metric(column), metrics[column])
 
 
 def _line(label: str, cells: list[str], widths: list[int]) -> str:

@@ -90,6 +90,9 @@ class TrainSpec(Spec):
     ema: Rate | None = None
     """An exponential moving average of the weights is kept with this decay, like 0.999. Validation, the best weights
     and predictions then use the average."""
+    refit: bool = False
+    """After the scores are taken, a second model is trained from the start on all rows, for as many steps as were best.
+    Predictions and exports use that one, and so know the latest data."""
     callbacks: _Callbacks = []  # noqa: RUF012
     """These callbacks, which you have registered, are called after each validation. Write each as its name, or as
     `{type: name, option: value}`."""

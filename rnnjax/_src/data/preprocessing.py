@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Real
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
-from rnnjax._src.data.schema import Scaler, is_measurement
+from rnnjax._src.data.schema import AnyArray, Scaler, is_measurement
 
 _ORDINARY = 1e15  # no value up to this size is taken for a gap, or overflows as a z-score
 Numbers = Real[np.ndarray, "..."] | float
@@ -60,6 +60,30 @@ class Standardiser:
             first = values[..., column][far[..., column]][0]
             self.far.setdefault(self._names[column], describe_far(first, self._low[column], self._high[column]))
         return np.where(measured & np.isfinite(scaled), scaled, np.nan)
+
+
+def in_series_units(z_scores: AnyArray, mean: AnyArray, std: AnyArray, non_negative: bool) -> AnyArray:
+    """Undoes each series' own scale, whose `mean` and `std` are [examples, 1, targets].
+
+    The predictions are [examples, steps, columns], where each quantile repeats the targets.
+    """
+    by_target = z_scores.reshape(*z_scores.shape[:2], -1, mean.shape[-1])
+    values = (by_target * std[:, :, None] + mean[:, :, None]).reshape(z_scores.shape)
+    return values.clip(min=0) if non_negative else values
+
+
+def window_steps(count: AnyArray, window: int, seasons: Sequence[int]) -> AnyArray:
+    """Returns which of each series' `count` steps fill its latest window, as [series, window].
+
+    A series that is shorter goes back by repeating its first season, the longest one that it has whole, or else its
+    first step.
+    """
+    xp = count.__array_namespace__()
+    steps = count[:, None] + np.arange(-window, 0)
+    period = xp.ones_like(count)
+    for season in sorted(seasons):
+        period = xp.where(count >= season, season, period)
+    return xp.where(steps < 0, steps % period[:, None], steps)
 
 
 def as_weights(

@@ -54,7 +54,9 @@ class TargetSpec(Spec):
     Attributes:
         layout: the kind of target.
         horizon: the steps to forecast, or None to leave that to the data.
-        season: the steps that the seasonal baseline repeats, or None to leave that to the data.
+        seasons: the steps that the seasonal baselines repeat, or none to leave that to the data.
+        counts: whether the targets are counts, which cannot be negative.
+        non_negative: whether no prediction may be negative.
         per_step: whether every step has a target, and not only the sequence as a whole.
         warmup: with `per_step`, the first steps that are not scored.
         tokens: whether the model starts with an embedding, and so reads token ids.
@@ -66,7 +68,9 @@ class TargetSpec(Spec):
 
     layout: TargetLayout
     horizon: int | None = None
-    season: int | None = None
+    seasons: tuple[int, ...] = ()
+    counts: bool = False
+    non_negative: bool = False
     per_step: bool = False
     warmup: int = 0
     tokens: bool = False
@@ -74,6 +78,10 @@ class TargetSpec(Spec):
     characters: bool = False
     binary: bool = False
     trained: "Schema | None" = None
+
+    def seasons_in(self, schema: "Schema") -> tuple[int, ...]:
+        """Returns no season, one, or a short and a long one: the config's, or else those of the training data."""
+        return self.seasons or tuple(season for season in (schema.season, schema.long_season) if season)
 
     def check_warmup(self, steps: int) -> None:
         """Raises a `ConfigError` if the warm-up covers all of an example's steps."""
@@ -225,6 +233,8 @@ class Schema(Spec):
     """The scaler of the numeric inputs."""
     categories: dict[str, list[str]] = {}  # noqa: RUF012
     """The levels of each categorical input. They are one-hot encoded, after the numeric inputs."""
+    embedded: dict[str, int] = {}  # noqa: RUF012
+    """The size of the embedding of each of those that has one. Its one feature is its level's number, from 1."""
     blanks: dict[str, str | float] = {}  # noqa: RUF012
     """What a blank cell stands for, in each column of events. In any other column it is a gap."""
     vocab: int | None = None
@@ -264,7 +274,11 @@ class Schema(Spec):
     frequency: str | None = None
     """The spacing of its rows."""
     season: int | None = None
-    """The steps in one season, as they follow from that spacing."""
+    """The steps in one season, as they follow from that spacing, or else from a forecast's first target."""
+    long_season: int | None = None
+    """The steps in a second and longer season of that target."""
+    series_count: int | None = None
+    """The number of series in it."""
     timetable: Timetable | None = None
     """The pattern of its dates, if they have one."""
     time_zone: str | None = None
@@ -274,6 +288,8 @@ class Schema(Spec):
 
     steps: int | None = None
     """The steps of a training example, where a user's module must be traced on one."""
+    window: int | None = None
+    """The rows of a table that make one example."""
     carried: bool = False
     """Whether a table was trained on as streams, with the state carried from each window to the next."""
     flat_inputs: bool = False
@@ -332,7 +348,8 @@ class Schema(Spec):
         """Returns the fields that the fingerprint of text data covers, which must stay those of the first release."""
         ranges = {"low", "high"}
         of_tagged_text = ("input_columns", "target_column", "column_vocabularies", "alphabet", "commonest_tags")
-        later = dict.fromkeys(("blanks", "timetable", "time_zone", "arrays", *of_tagged_text), True)
+        of_tables = ("blanks", "timetable", "time_zone", "embedded", "long_season", "series_count", "window")
+        later = dict.fromkeys(("arrays", *of_tables, *of_tagged_text), True)
         return self.model_dump(
             exclude=later | {"input_scaler": ranges, "target_scaler": ranges, "target_moments": ranges}
         )
@@ -340,8 +357,10 @@ class Schema(Spec):
     @property
     def features(self) -> list[str]:
         """Returns the name of each feature of x."""
-        one_hot = [f"{name}={level}" for name, levels in self.categories.items() for level in levels]
-        return [*self.inputs, *one_hot]
+        features = list(self.inputs)
+        for name, levels in self.categories.items():
+            features += [name] if name in self.embedded else [f"{name}={level}" for level in levels]
+        return features
 
     @property
     def has_token_columns(self) -> bool:
@@ -355,10 +374,12 @@ class Schema(Spec):
 
     @property
     def feature_scaler(self) -> Scaler:
-        """Returns the scaler of all features of x, which leaves the one-hot ones as they are."""
-        one_hot = self.width - len(self.inputs)
-        fills = {"mean": 0.0, "std": 1.0, "low": 0.0, "high": 1.0}
-        padded = {field: [*values, *[fills[field]] * one_hot] for field, values in self.input_scaler}
+        """Returns the scaler of all features of x, which leaves those of categories as they are."""
+        of_categories = self.features[len(self.inputs) :]
+        highest = [float(len(self.categories[name])) if name in self.embedded else 1.0 for name in of_categories]
+        zeros = [0.0] * len(highest)
+        fills = {"mean": zeros, "std": [1.0] * len(highest), "low": zeros, "high": highest}
+        padded = {field: [*values, *fills[field]] for field, values in self.input_scaler}
         return Scaler(**{field: values for field, values in padded.items() if len(values) == self.width})
 
     @property
@@ -366,4 +387,5 @@ class Schema(Spec):
         """Returns the number of features in a step of x, or the size of the vocabulary if x holds tokens."""
         if self.vocab:
             return self.vocab
-        return len(self.inputs) + sum(len(levels) for levels in self.categories.values())
+        widths = (1 if name in self.embedded else len(levels) for name, levels in self.categories.items())
+        return len(self.inputs) + sum(widths)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
 from pydantic import Field, PlainValidator, model_validator
 
@@ -102,6 +102,8 @@ class Steps(NamedTuple):
     x: Shaped[np.ndarray, "batch time ..."]  # token ids, or features in original units
     names: list[Any] | None = None  # the series id of each row, where the data has ids
     substituted: bool = False  # whether `DataSpec.input_rules` have been applied
+    rows_ahead: int = 0  # so many last steps are still to come, and only their known-future features count
+    series_scaler: Float[np.ndarray, "batch 2 columns"] | None = None  # the mean and deviation of `series_columns`
 
 
 def _check_split(given: object) -> list[float] | None:
@@ -217,6 +219,14 @@ class DataSpec(Spec):
     def query(self, schema: Schema, target_spec: TargetSpec, source: object, names: list[str]) -> Query:
         """Returns what to predict for new data, which need not have targets. `names` head the predicted columns."""
         raise NotImplementedError
+
+    def as_table(self, given: object) -> "tuple[DataSpec, object] | None":
+        """Returns the config of a table and what to pass as its data, or None if this data is no table."""
+        return None
+
+    def trained_window(self) -> int | None:
+        """Returns the steps that the model reads for a prediction, if it learns on windows of longer series."""
+        return None
 
     def input_rules(self, schema: Schema) -> list[CellRules]:
         """Returns the markers and replacements of each feature of x."""

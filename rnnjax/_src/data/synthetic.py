@@ -129,6 +129,14 @@ class SyntheticSpec(DataSpec):
     def steps(self, schema: Schema, chunk: object) -> Steps:
         return self._delegate().steps(schema, chunk)
 
+    def as_table(self, given: object) -> tuple[DataSpec, object] | None:
+        if self.kind != "series":
+            return None
+        return self._delegate(), _hourly_series(np.random.RandomState(self.seed), self.rows, self.noise)
+
+    def trained_window(self) -> int | None:
+        return self._delegate().trained_window()
+
     def _delegate(self) -> DataSpec:
         """Returns the config of the data type that reads what is generated."""
         shared = self.model_dump(include={"split", "seed", "shuffle", "scale", "folds", "fold"})

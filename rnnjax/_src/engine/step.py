@@ -20,7 +20,7 @@ from rnnjax._src.nn.context import Context, Scalar, step_by_step
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Network, Params
 from rnnjax._src.ops.placement import FSDP
-from rnnjax._src.tasks.task import Task
+from rnnjax._src.tasks.task import TALLY, Task
 
 # The random streams of a seed.
 _INIT = 0
@@ -105,6 +105,11 @@ def blank_carry(network: Network, task: Task, batch: Batch, ctx: Context) -> Mod
 def initial_optimizer_state(optimizer: OptimizerSpec, trained: Params, *, averages: bool) -> OptimizerState:
     """Returns the optimizer's state before the first update, with the weights' moving `averages` if they are kept."""
     return optimizer.init(trained) | (first_averages(trained) if averages else {})
+
+
+def _take_tallies(sums: dict[str, Array]) -> dict[str, Array]:
+    """Removes the entries that have a row for each example from a task's sums, and returns them by metric."""
+    return {name.removeprefix(TALLY): sums.pop(name) for name in list(sums) if name.startswith(TALLY)}
 
 
 def _stream_key(hyper: Hyper, stream: int) -> Key[Array, ""]:
@@ -315,7 +320,11 @@ class Learner:
         return (output, baselines, targets, mask), carry
 
     def score(self, stored: Params, eval_batch: EvalBatch) -> tuple[PyTree, ModelCarry]:
-        """Returns (the model's sums, each baseline's on the same targets, the count of examples), and the new carry."""
+        """Returns (the batch's sums, each example's tallies), and the new carry.
+
+        The sums are (the model's, each baseline's on the same targets, the count of examples), and the tallies are
+        (the model's, each baseline's).
+        """
         task = self.task
         params, ids = self._model_params(stored, eval_batch.arrays, eval_batch.starts)
 
@@ -329,8 +338,9 @@ class Learner:
             (model_sums, baseline_sums), new_carry = task.measured(measure, model, batch, carry, self.ctx)
             return (model_sums, baseline_sums, task.count(batch)), new_carry
 
-        own_sums, carry = self._on_batch(sums, eval_batch, ids)
-        return self.devices.summed(own_sums), carry
+        (model_sums, baseline_sums, count), carry = self._on_batch(sums, eval_batch, ids)
+        tallies = (_take_tallies(model_sums), {name: _take_tallies(own) for name, own in baseline_sums.items()})
+        return (self.devices.summed((model_sums, baseline_sums, count)), tallies), carry
 
     # From stored weights and arrays to what the model reads.
 

@@ -25,12 +25,20 @@ class _Options(NamedTuple):
     """Says what an exported model takes and gives besides x and y."""
 
     state: bool
+    window: int | None
     lengths: bool
     distribution: bool
 
 
 def export(
-    trained: Trained, path: Path, given: str | None, *, state: bool, lengths: bool, distribution: bool
+    trained: Trained,
+    path: Path,
+    given: str | None,
+    *,
+    state: bool,
+    window: int | None,
+    lengths: bool,
+    distribution: bool,
 ) -> dict[str, Any]:
     """Writes a trained model to a file, and returns what `rnnjax export --json` prints.
 
@@ -39,11 +47,12 @@ def export(
         path: the file to write.
         given: the name of the format. With None, the suffix of `path` names it.
         state: the model also takes and gives its state, to read a sequence in pieces.
+        window: the model reads only so many of the latest steps.
         lengths: the model also takes the length of each sequence.
         distribution: the model gives probabilities or quantiles.
     """
     file_format = _format_of(path, given)
-    options = _Options(state=state, lengths=lengths, distribution=distribution)
+    options = _Options(state=state, window=window, lengths=lengths, distribution=distribution)
     if file_format == "safetensors":
         contents = _write_weights(trained, path, options)
     else:
@@ -80,7 +89,7 @@ def _write_weights(trained: Trained, path: Path, options: _Options) -> dict[str,
     """Writes safetensors, and returns the shape of each tensor."""
     import safetensors.numpy
 
-    if any(options):
+    if options.state or options.lengths or options.distribution:
         raise ConfigError(
             "safetensors holds weights alone: no state, lengths, probabilities or quantiles. Remove that option."
         )
@@ -95,7 +104,8 @@ def _write_program(trained: Trained, path: Path, file_format: str, options: _Opt
     try:
         with jax.enable_x64(False):
             if file_format == "onnx":
-                content, signature = _as_onnx(trained, options)
+                served = _served_for_onnx(trained, options)
+                content, signature = _as_onnx(served)
             else:
                 served = _served(trained, options, dtype=trained.config["train"]["precision"])
                 content, signature = to_stablehlo(served, as_text=path.suffix == ".mlir")
@@ -109,24 +119,33 @@ def _write_program(trained: Trained, path: Path, file_format: str, options: _Opt
     description: dict[str, object] = {}
     for side, arrays in signature.items():
         description[side] = {name: _describe_array(shape, dtype) for name, (shape, dtype) in arrays.items()}
+    if options.window:
+        description["window"] = options.window
+    if served.series:
+        description["series"] = served.series
     return description | _feature_names(trained.task.schema)
 
 
 def _served(trained: Trained, options: _Options, dtype: str) -> Served:
-    return Served(trained, state=options.state, lengths=options.lengths, distribution=options.distribution, dtype=dtype)
+    return Served(trained, **options._asdict(), dtype=dtype)
 
 
-def _as_onnx(trained: Trained, options: _Options) -> tuple[bytes, Signature]:
+def _served_for_onnx(trained: Trained, options: _Options) -> Served:
     if importlib.util.find_spec("onnx") is None:
         raise ConfigError('export to ONNX needs the `onnx` package: pip install "rnnjax[onnx]".')
-    from rnnjax._src.export.onnx_model import to_onnx
-
     precision = trained.config["train"]["precision"]
     if precision != "float32":
         note(f"train.precision: ONNX computes in float32, so it differs from predict by the rounding of {precision}.")
     if trained.config["data"]["type"] in _WHOLE_SEQUENCES and not options.state:
         options = options._replace(lengths=True)  # in ONNX, a caller may leave that input out
-    return to_onnx(_served(trained, options, dtype="float32"), _metadata(trained))
+    return _served(trained, options, dtype="float32")
+
+
+def _as_onnx(served: Served) -> tuple[bytes, Signature]:
+    from rnnjax._src.export.onnx_model import to_onnx
+
+    series = {"series": served.series} if served.series else {}
+    return to_onnx(served, _metadata(served.trained) | series)
 
 
 def _describe_array(shape: Sequence[object], dtype: DTypeLike) -> dict[str, object]:

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.log import note
-from rnnjax._src.data.batching.examples import Batch
+from rnnjax._src.data.batching.examples import Batch, series_name
+from rnnjax._src.data.preprocessing import in_series_units
 from rnnjax._src.data.readers.cell_rules import CellRules, substitute, substitutions
 from rnnjax._src.data.schema import Schema, is_measurement
 from rnnjax._src.engine.step import blank_carry, restarted
+from rnnjax._src.export.series_scales import SeriesScales
 from rnnjax._src.nn.context import Context, Execution
 from rnnjax._src.nn.layers.pooling import last_valid
 from rnnjax._src.nn.layers.recurrent import in_place_of_kernels
@@ -22,6 +24,7 @@ from rnnjax._src.nn.network import Network
 from rnnjax._src.ops.dispatch import run_stack
 from rnnjax._src.ops.kernel import REFERENCE_KERNEL, Masks, Problem, StackCarry, StackWeights
 from rnnjax._src.ops.sequence import Seq
+from rnnjax._src.tasks.latest import latest_output, latest_window
 from rnnjax._src.tasks.task import Task
 
 Tensors = dict[str, Array]
@@ -29,6 +32,9 @@ STATE = "state."  # before the name of each array of the state that goes in
 NEXT = "next."  # before the name of each that comes out
 _STARTED = "started"  # in the state: 0 for a row that has read nothing
 _LAST_INPUTS = "inputs"  # in the state: each row's last step, which fills a gap at the start of the next piece
+_WINDOW = "window"  # in the state: each row's latest steps
+_STEPS = "steps"  # in the state: how many of those there are
+_SCALER = "scaler"  # in the state: the mean and the deviation that each row's series took from its first piece
 _FAR_FROM_ZERO = 1e3  # standard deviations
 
 
@@ -72,6 +78,7 @@ class Served:
     Attributes:
         trained: the run.
         state: it also takes and gives its state, which starts as zeros.
+        window: it reads only so many of the latest steps. With `state`, those are the state.
         lengths: it also takes the length of each sequence.
         distribution: it gives probabilities or quantiles.
         dtype: that of the matmuls' operands.
@@ -81,6 +88,7 @@ class Served:
 
     trained: Trained
     state: bool
+    window: int | None
     lengths: bool
     distribution: bool
     dtype: str
@@ -92,7 +100,8 @@ class Served:
         self._require_exportable()
         _check_digits(self._schema)
         self._params = jax.device_put(self.trained.params)
-        self._ctx = Context(dtype=self.dtype, execution=Execution(streaming=self.state))
+        self._ctx = Context(dtype=self.dtype, execution=Execution(streaming=self.state and not self.window))
+        self._series_scales = SeriesScales(self._task) if self._schema.series_columns else None
         self._blank_carry: ModelCarry = {}
         self._blank_state: Tensors = {}
         if self.state:
@@ -104,31 +113,38 @@ class Served:
         reason = self._task.why_not_export(self.distribution)
         if reason:
             raise ConfigError(f"task.type: {reason}. Use safetensors.")
-        if self._schema.series_columns:
-            raise ConfigError("data.scale_by: series has a scale for each id, which is not exported. Use safetensors.")
-        if self.state:
-            self._network.require_causal("a model with state")
-            reason = self._task.why_not_stream()
-            if reason:
-                raise ConfigError(f"this model cannot carry a state: {reason}. Export it without.")
+        reason = self._task.why_not_stream() if self.state else None
+        if reason:
+            raise ConfigError(f"this model cannot carry a state: {reason}. Export it without.")
 
     def _find_state(self) -> None:
         """Finds the arrays of the state of one example."""
         schema = self._schema
         x = jnp.zeros((1, 1), jnp.int32) if schema.vocab else jnp.zeros((1, 1, schema.width), jnp.float32)
-        self._blank_carry = blank_carry(self._network, self._task, Batch(x, None), self._ctx)
+        if self.window:
+            self._blank_state = {_WINDOW: jnp.repeat(x, self.window, axis=1), _STEPS: jnp.zeros(1, jnp.int32)}
+        else:
+            self._find_carry(x)
+        if not schema.vocab:
+            self._blank_state[_LAST_INPUTS] = x
+        if schema.series_columns:
+            self._blank_state[_SCALER] = jnp.zeros((1, 2, len(schema.series_columns)), jnp.float32)
+
+    def _find_carry(self, x: Array) -> None:
+        batch = Batch(x, None)
+        if self._schema.future_features:
+            batch = batch._replace(future=jnp.zeros((1, 1, self._schema.horizon, len(self._schema.future_features))))
+        self._blank_carry = blank_carry(self._network, self._task, batch, self._ctx)
         self._blank_state = _flatten_carry(self._blank_carry, 1)
 
         def initial_carry(params: Tensors) -> ModelCarry:
-            empty = Batch(x, jnp.zeros(1, jnp.int32))
+            empty = batch._replace(lengths=jnp.zeros(1, jnp.int32))
             return self._task.forward(self._network.bind(params), empty, None, self._ctx)[1]
 
         with in_place_of_kernels(_without_steps):
             initial = jax.jit(initial_carry)(self.trained.params)
         if any(np.any(leaf) for leaf in jax.tree.leaves({**initial, "head": None})):  # a cell does not start at zero
             self._blank_state[_STARTED] = jnp.zeros(1, jnp.float32)
-        if not schema.vocab:
-            self._blank_state[_LAST_INPUTS] = x
 
     def inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shape and type of each input, in the order of the exported function's arguments."""
@@ -143,33 +159,60 @@ class Served:
         inputs = {"x": x}
         if schema.future_features:
             inputs["future"] = jax.ShapeDtypeStruct((batch, schema.horizon, len(schema.future_features)), np.float32)
+        if self._series_scales and self._series_scales.keys:
+            inputs["series"] = jax.ShapeDtypeStruct((batch,), np.int32)
         if self.lengths:
             inputs["lengths"] = jax.ShapeDtypeStruct((batch,), np.int32)
         for name, blank in self._blank_state.items():
             inputs[STATE + name] = jax.ShapeDtypeStruct((batch, *blank.shape[1:]), blank.dtype)
         return inputs
 
-    def __call__(self, given: Tensors) -> Tensors:
-        batch, last_inputs = self._batch(given)
-        carry = self._given_carry(given) if self.state else None
-        if _STARTED in self._blank_state:
-            batch = restarted(batch, given[STATE + _STARTED] == 0)
-        output, carry = self._task.forward(self._network.bind(self._params), batch, carry, self._ctx)
+    @property
+    def series(self) -> list[str]:
+        """The ids of the series that the input "series" numbers, if the model has that input."""
+        return [series_name(key) for key in self._series_scales.keys] if self._series_scales else []
 
+    def __call__(self, given: Tensors) -> Tensors:
+        batch, state = self._batch(given)
+        model = self._network.bind(self._params)
         examples = batch.x.shape[0]
-        state = _flatten_carry(carry, examples)
-        state[_STARTED] = jnp.ones(examples, jnp.float32)
-        state[_LAST_INPUTS] = last_inputs
+        if self.window:
+            batch, kept = self._slid(batch, given, self.window)
+            output = latest_output(self._task, model, batch, self._ctx)
+            batch = batch._replace(lengths=None)
+        else:
+            carry = self._given_carry(given) if self.state else None
+            if _STARTED in self._blank_state:
+                batch = restarted(batch, given[STATE + _STARTED] == 0)
+            output, carry = self._task.forward(model, batch, carry, self._ctx)
+            kept = _flatten_carry(carry, examples) | {_STARTED: jnp.ones(examples, jnp.float32)}
+        state |= kept
         return {"y": self._decoded(output, batch)} | {NEXT + name: state[name] for name in self._blank_state}
+
+    def _slid(self, batch: Batch, given: Tensors, window: int) -> tuple[Batch, Tensors]:
+        """Cuts each row to its latest window, and returns that also as the state."""
+        x = batch.x
+        count = jnp.full(x.shape[0], x.shape[1], jnp.int32) if batch.lengths is None else batch.lengths
+        first = jnp.zeros_like(count)  # where in x each row's steps begin
+        state = {}
+        if self.state:
+            x = _take_steps(jnp.concatenate([given[STATE + _WINDOW], x], axis=1), count[:, None] + np.arange(window))
+            count = jnp.minimum(given[STATE + _STEPS] + count, window)
+            first = window - count
+            state = {_WINDOW: x, _STEPS: count}
+        steps, lengths = latest_window(self._task, jnp.maximum(count, 1), window)
+        return batch._replace(
+            x=_take_steps(x, jnp.minimum(steps + first[:, None], x.shape[1] - 1)), lengths=lengths
+        ), state
 
     def _given_carry(self, given: Tensors) -> ModelCarry:
         """Undoes `_flatten_carry`."""
-        leaves = [given[STATE + name] for name in self._blank_state if name not in (_STARTED, _LAST_INPUTS)]
+        leaves = [given[STATE + name] for name in self._blank_state if name not in (_STARTED, _LAST_INPUTS, _SCALER)]
         carry = jax.tree.unflatten(jax.tree.structure(self._blank_carry), leaves)
         return jax.tree.map(lambda leaf, blank: leaf.reshape(-1, *blank.shape[1:]), carry, self._blank_carry)
 
-    def _scaled(self, values: Array, features: slice | np.ndarray, before: Array | None) -> Array:
-        """Takes these features of x through the steps of `data/preprocessing.py`, and fills their gaps."""
+    def _scaled(self, values: Array, features: slice | np.ndarray) -> tuple[Array, Array]:
+        """Takes these features of x through the steps of `data/preprocessing.py`, and says which are no gaps."""
         pairs = substitutions(self.trained.rules, np.dtype(np.float32))
         values = substitute(values, [(cells[features], new[features]) for cells, new in pairs])
         scaler = self._schema.feature_scaler
@@ -179,47 +222,64 @@ class Served:
         mean_high = mean.astype(np.float32)
         mean_low = (mean - mean_high).astype(np.float32)
         scaled = (values - mean_high - mean_low) / std.astype(np.float32)
-        if before is None:
-            before = jnp.zeros_like(scaled[:, :1])
-        return fill_gaps(before, scaled, is_measurement(values) & jnp.isfinite(scaled))
+        return scaled, is_measurement(values) & jnp.isfinite(scaled)
 
-    def _batch(self, given: Tensors) -> tuple[Batch, Array]:
-        """Returns the inputs as the model reads them, and each row's last step."""
+    def _batch(self, given: Tensors) -> tuple[Batch, Tensors]:
+        """Returns the inputs as the model reads them, and the part of the next state that follows from them."""
         schema = self._schema
         x = given["x"]
         lengths = jnp.minimum(given["lengths"], x.shape[1]) if self.lengths else None
-        before = given.get(STATE + _LAST_INPUTS)
+        batch = Batch(x, lengths)
         if schema.vocab:
-            last = x
-        else:
-            x = self._scaled(x[..., None] if x.ndim == 2 else x, slice(None), before)
-            last = last_valid(Seq(x, lengths))
-            if lengths is not None and before is not None:
-                last = jnp.where(lengths[:, None, None] > 0, last, before)
-        x = _padding_replaced(x, Seq(x, lengths), 0)
-        if not schema.future_features:
-            return Batch(x, lengths), last
+            return batch._replace(x=_padding_replaced(x, Seq(x, lengths), 0)), {}
 
-        known = np.array(schema.future_features)
-        future = self._scaled(given["future"], known, last[..., known])[:, None]
-        origins = x.shape[1] if schema.carried else 1  # of which only the last is read
-        return Batch(x, lengths, future=jnp.broadcast_to(future, (x.shape[0], origins, *future.shape[2:]))), last
+        state = {}
+        x, known = self._scaled(x[..., None] if x.ndim == 2 else x, slice(None))
+        if self._series_scales:
+            counted = _padding_replaced(known, Seq(x, lengths), False)
+            scaler = self._series_scales.scaler(x, counted, given.get("series"), given.get(STATE + _SCALER))
+            x = self._series_scales.applied(scaler, x)
+            targets = len(schema.targets)
+            batch = batch._replace(level=scaler[:, :1, :targets], spread=scaler[:, 1:, :targets])
+            state[_SCALER] = scaler
+        before = given.get(STATE + _LAST_INPUTS, jnp.zeros_like(x[:, :1]))
+        x = fill_gaps(before, x, known)
+        last = last_valid(Seq(x, lengths))
+        if lengths is not None:
+            last = jnp.where(lengths[:, None, None] > 0, last, before)
+        state[_LAST_INPUTS] = last
+        if schema.future_features:
+            batch = batch._replace(future=self._future(given["future"], x, last))
+        return batch._replace(x=_padding_replaced(x, Seq(x, lengths), 0)), state
+
+    def _future(self, given: Array, x: Array, last: Array) -> Float[Array, "batch origins horizon features"]:
+        features = np.array(self._schema.future_features)
+        future = fill_gaps(last[..., features], *self._scaled(given, features))[:, None]
+        origins = x.shape[1] if self._schema.carried else 1  # of which only the last is read
+        return jnp.broadcast_to(future, (x.shape[0], origins, *future.shape[2:]))
 
     def _decoded(self, output: Array, batch: Batch) -> Array:
         """Returns what `Run.predict` would, with a class as its place in `labels`."""
         task = self._task
-        y = task.shaped(task.decode_numbers(output, self.distribution), self.distribution)
+        y = task.decode_numbers(output, self.distribution)
+        if batch.level is not None and batch.spread is not None:
+            y = in_series_units(y, batch.level, batch.spread, task.spec.target_spec().non_negative)
+        y = task.shaped(y, self.distribution)
         if self.distribution:
             y = task.distribution_array(y)
         if task.head_spec.pooling is not None:
             return y
-        if self._schema.horizon and not self.state:  # as `predict`, the forecast from the last step alone
+        if self._schema.horizon and (batch.future is not None or not self.state):  # the forecast from the last step
             return last_valid(Seq(y.reshape(*y.shape[:2], -1), batch.lengths)).reshape(y.shape[0], *y.shape[2:])
         padding = 0 if self.labels is None else len(self.labels) - 1
         return _padding_replaced(y, Seq(y, task.output_lengths(batch, y.shape[1])), padding)
 
 
-def _padding_replaced(values: Array, seq: Seq, padding: int) -> Array:
+def _take_steps(x: Array, steps: Int[Array, "batch window"]) -> Array:
+    return jnp.take_along_axis(x, jnp.expand_dims(steps, range(2, x.ndim)), axis=1, mode="promise_in_bounds")
+
+
+def _padding_replaced(values: Array, seq: Seq, padding: int | bool) -> Array:
     """Replaces whatever [batch, time, ...] holds past the lengths of `seq`."""
     valid = seq.valid()
     if valid is None:

@@ -34,7 +34,7 @@ def _storable_labels(labels: np.ndarray | None) -> np.ndarray | None:
 def to_stablehlo(served: Served, as_text: bool) -> tuple[bytes, Signature]:
     """Returns the file's content and its signature.
 
-    The arguments of the exported function are x, future, lengths and a dict of the state, each if the model has one.
+    The exported function takes x, future, series, lengths and a dict of the state, each if the model has one.
     """
     inputs = served.inputs()
     labels = _storable_labels(served.labels)

@@ -37,6 +37,7 @@ class HeadSpec:
         head: builds the task's own head from the width of the last layer. With None, the head is a dense layer.
         head_layers: the layers inside that head, such as a decoder's.
         added: whether there is a head. With None there is, unless a user's module has the width of one.
+        read_features: the places in x of the features going in, if those are not all of them.
     """
 
     inputs: int
@@ -45,6 +46,7 @@ class HeadSpec:
     head: Callable[[int, nnx.Rngs], Any] | None = None  # only its own task knows how to call such a head
     head_layers: Sequence[LayerSpec] = ()
     added: bool | None = None
+    read_features: Sequence[int] | None = None
 
 
 def _needs_whole_sequence(layer: Layer) -> bool:

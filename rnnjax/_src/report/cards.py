@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from rnnjax._src.report.page import card, folded, table, tag
-from rnnjax._src.tasks.scorecard import Scorecard
+from rnnjax._src.report.verdict import format_score
+from rnnjax._src.tasks.scorecard import Metric, Scorecard
 
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 _UNFINISHED = "It is not finished: run.train() goes on, and run.evaluate() scores it as it is."
@@ -19,8 +20,9 @@ def scores_table(summary: Mapping[str, Any], scorecard: Scorecard) -> str:
     rows: dict[str, dict[str, object]] = {}
     for heading, scores in columns.items():
         for metric, value in scores.items():
+            meaning = scorecard.metrics.get(metric, Metric(metric))
             rows.setdefault(metric, {"": metric, **dict.fromkeys(columns)})
-            rows[metric][heading] = "not finite" if value is None else value
+            rows[metric][heading] = f"{value:,}" if metric == "count" else format_score(meaning, value)
     in_order = sorted(rows, key=lambda metric: (metric != scorecard.headline, metric == "count"))
     return table([rows[metric] for metric in in_order])
 

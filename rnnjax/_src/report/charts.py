@@ -20,8 +20,8 @@ _MOST_POINTS = 1000
 _MOST_MARKED_POINTS = 40
 
 
-def _legend(axes: "Axes") -> None:
-    axes.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1))
+def _legend(axes: "Axes", columns: int = 4) -> None:
+    axes.legend(frameon=False, ncols=columns, loc="lower right", bbox_to_anchor=(1, 1))
 
 
 def _draw_curve(axes: "Axes", points: Sequence[tuple[int, float]], colour: str, label: str | None = None) -> None:
@@ -59,12 +59,19 @@ def line_chart(described: LineChart) -> str:
         for line in described.lines:
             marker = "." if line.dotted else ""
             axes.plot(line.x, line.y, color=line.colour or ACCENT, lw=line.width, marker=marker, label=line.label)
+        for band in described.bands:
+            colour = band.colour or ACCENT
+            axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.18, lw=0, label=band.label)
         axes.set(xlabel=described.x_label, ylabel=described.y_label)
+        if described.title:
+            axes.set_title(described.title, loc="left", pad=22, fontsize=10, fontweight="bold")
         if described.y_from_zero:
-            axes.set(ylim=(0, None))
+            axes.set(ylim=(0, min(axes.get_ylim()[1], described.y_limit or np.inf)))
+        if np.abs(axes.get_ylim()).max() >= 1e4:
+            axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
         if described.integer_x:
             axes.locator_params(axis="x", integer=True)
-        _legend(axes)
+        _legend(axes, columns=5 if len(described.lines) < 5 else 3)
     return parts[0]
 
 

@@ -15,6 +15,8 @@ _STYLE: dict[Any, Any] = {  # matplotlib's own type for its keys is private
     "text.usetex": False,
     "svg.fonttype": "none",
     "font.size": 9,
+    "date.converter": "concise",
+    "axes.formatter.useoffset": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }

@@ -27,12 +27,12 @@ th, td {padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #e2e5e
 
 
 def format_value(value: object) -> str:
-    """Writes a cell: a large float in full, any other to four digits, and None as nothing."""
+    """Writes a number as every page and table does: to four digits, or in full from 1,000 on. None is nothing."""
     if value is None:
         return ""
     if not isinstance(value, float):
         return str(value)
-    if 1e4 <= abs(value) < 1e12:
+    if 999.95 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:.4g}"
 
@@ -45,9 +45,27 @@ def tag(name: str, text: str) -> str:
 def table(rows: Sequence[Mapping[str, object]]) -> str:
     """Returns a table with a column for every key that any row has."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = ["".join(tag("th", name) for name in columns)]
-    lines += ["".join(tag("td", format_value(row.get(name))) for name in columns) for row in rows]
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return _table(columns, [[tag("td", format_value(row.get(name))) for name in columns] for row in rows])
+
+
+def shaded_table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Returns a table in which each count is shaded by its share of its row. All rows have the same keys."""
+    lines = []
+    for row in rows:
+        total = sum(cell for cell in row.values() if isinstance(cell, int))
+        lines.append([_shaded(cell, total) if isinstance(cell, int) else tag("td", str(cell)) for cell in row.values()])
+    return _table(rows[0] if rows else [], lines)
+
+
+def _shaded(count: int, total: int) -> str:
+    share = count / max(total, 1)
+    ink = "; color: #fff" if share > 0.6 else ""
+    return f'<td style="background: {ACCENT}{round(255 * share):02x}{ink}">{count:,}</td>'
+
+
+def _table(columns: Iterable[str], cells: Iterable[Iterable[str]]) -> str:
+    lines = [[tag("th", name) for name in columns], *cells]
+    body = "".join(f"<tr>{''.join(line)}</tr>" for line in lines)
     return f"<div><table>{body}</table></div>"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import assert_never
 
 from rnnjax._src.report.charts import line_chart
-from rnnjax._src.report.page import table, tag
+from rnnjax._src.report.page import shaded_table, table, tag
 from rnnjax._src.tasks.report_section import Block, Heading, LineChart, Paragraph, Table, Verbatim
 
 
@@ -22,7 +22,7 @@ def _render(block: Block) -> str:
         case Verbatim():
             return tag("pre", block.text)
         case Table():
-            return table(block.rows)
+            return shaded_table(block.rows) if block.shaded else table(block.rows)
         case LineChart():
             return line_chart(block)
     assert_never(block)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from rnnjax._src.runtime.host_table import abstract_arguments, compile_touched_i
 from rnnjax._src.runtime.inputs import block_specs, eval_loader, place_block
 from rnnjax._src.runtime.programs import Programs
 from rnnjax._src.runtime.state import zero_carry
+from rnnjax._src.tasks.tallies import Tallies
 from rnnjax._src.tasks.task import Metrics, Outcome
 
 EvalMethod = Literal["score", "predict", "compare"]  # the methods of `Learner` that read a batch
@@ -33,6 +34,7 @@ class Scores(NamedTuple):
     model: Metrics
     baselines: dict[str, Metrics]
     sums: dict[str, np.ndarray]  # from which the model's follow
+    tallies: Tallies
 
 
 def _like_eval_batch(*, arrays: PyTree, starts: PyTree, carry: PyTree, fresh: PyTree) -> EvalBatch:
@@ -57,12 +59,18 @@ def compile_eval(programs: Programs, method: EvalMethod, examples: Examples) -> 
         name=(method, examples.layout, plan.eval_chunk),
         args=(abstract_arguments(programs, programs.shardings.params, loader), batch),
         in_specs=(params_specs, batch_specs),
-        out_specs=(REPLICATED if method == "score" else ROWS, ROWS),
+        out_specs=((REPLICATED, ROWS) if method == "score" else ROWS, ROWS),
     )
 
 
-def _run_batches(programs: Programs, method: EvalMethod, params: Weights, loader: Loader) -> Iterator[PyTree]:
-    """Yields the result of each batch on the host. Where it can, it fetches one while the next batch runs."""
+def _run_batches(
+    programs: Programs,
+    method: EvalMethod,
+    params: Weights,
+    loader: Loader,
+    wanted: Callable[[PyTree], PyTree] = lambda result: result,
+) -> Iterator[PyTree]:
+    """Yields the `wanted` part of each batch's result on the host. Where it can, it fetches one while the next runs."""
     placement = programs.placement
     program = compile_eval(programs, method, loader.examples)
     touched_ids = compile_touched_ids(programs, loader)
@@ -80,7 +88,7 @@ def _run_batches(programs: Programs, method: EvalMethod, params: Weights, loader
             fresh = np.bool_(loader.order.starts_streams(step))
             batch = _like_eval_batch(arrays=block.arrays, starts=block.starts, carry=carry, fresh=fresh)
             result, carry = program(weights, batch)
-            in_flight.append(result)
+            in_flight.append(wanted(result))
             if len(in_flight) > lag:
                 yield jax.tree.map(placement.fetch, in_flight.popleft())
     last = jax.device_get(list(in_flight))
@@ -88,28 +96,49 @@ def _run_batches(programs: Programs, method: EvalMethod, params: Weights, loader
     yield from last
 
 
-def _summed_scores(programs: Programs, params: Weights, examples: Examples) -> PyTree:
-    """Returns what `Learner.score` gives, added up over all batches in float64."""
-    batches = _run_batches(programs, "score", params, eval_loader(programs, examples))
-    return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batches)
+def _total(batch_sums: Iterable[PyTree]) -> PyTree:
+    """Adds up the sums of all batches in float64."""
+    return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *batch_sums)
 
 
 def score(programs: Programs, params: Weights, examples: Examples) -> Scores:
     """Scores one model and the task's baselines."""
     task = programs.bundle.task
-    model_sums, baseline_sums, count = _summed_scores(programs, params, examples)
+    loader = eval_loader(programs, examples)
+    tallies = Tallies(task, examples)
+    batch_sums = []
+    example_of_row = loader.order.indices(np.arange(loader.order.steps))
+    for indices, (sums, by_example) in zip(
+        example_of_row, _run_batches(programs, "score", params, loader), strict=True
+    ):
+        batch_sums.append(sums)
+        tallies.add(indices, *by_example)
+    model_sums, baseline_sums, count = _total(batch_sums)
     return Scores(
         model=task.metrics(model_sums | {"count": count}),
         baselines={name: task.metrics(sums | {"count": count}) for name, sums in baseline_sums.items()},
         sums=model_sums,
+        tallies=tallies,
     )
 
 
 def score_trials(programs: Programs, params: Weights, examples: Examples) -> list[Metrics]:
     """Scores each trial of the plan's group."""
-    model_sums, _, count = _summed_scores(programs, params, examples)
+    loader = eval_loader(programs, examples)
+    model_sums, _, count = _total(_run_batches(programs, "score", params, loader, wanted=operator.itemgetter(0)))
     by_trial = programs.trial_axis.unstack(model_sums | {"count": count})
     return [programs.bundle.task.metrics(sums) for sums in by_trial]
+
+
+def by_batch(
+    programs: Programs, params: Weights, examples: Examples, method: EvalMethod
+) -> Iterator[tuple[np.ndarray, PyTree]]:
+    """Yields the numbers of each batch's examples, and what "predict" or "compare" gives for them."""
+    loader = eval_loader(programs, examples)
+    example_of_row = loader.order.indices(np.arange(loader.order.steps))
+    for indices, batch in zip(example_of_row, _run_batches(programs, method, params, loader), strict=True):
+        is_example = indices != PADDING
+        yield indices[is_example], jax.tree.map(operator.itemgetter(is_example), batch)
 
 
 def predict(
@@ -123,18 +152,14 @@ def predict(
 
     `decode` is applied to each batch as it arrives, so that the logits of all examples are never held for their labels.
     """
-    loader = eval_loader(programs, examples)
-    example_of_row = loader.order.indices(np.arange(loader.order.steps))
     results = None
-    for indices, batch in zip(example_of_row, _run_batches(programs, method, params, loader), strict=True):
-        is_example = indices != PADDING
-        batch = jax.tree.map(operator.itemgetter(is_example), batch)
+    for indices, batch in by_batch(programs, params, examples, method):
         if decode:
             batch = decode(batch)
         if results is None:
             results = jax.tree.map(lambda part: np.empty((len(examples), *part.shape[1:]), part.dtype), batch)
         for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
-            whole[indices[is_example]] = part
+            whole[indices] = part
     return results
 
 
@@ -159,7 +184,7 @@ def decoded_scores(programs: Programs, params: Weights, examples: Examples) -> M
 
 
 def held_out_scores(programs: Programs, params: Weights, splits: Mapping[str, Examples]) -> dict[str, Any]:
-    """Returns the entries "val", "test" and "baselines" of a run's summary, and those of the task's breakdown.
+    """Returns the entries "val", "test" and "baselines" of a run's summary, and those that go into detail.
 
     The baselines are those of the test split, or of the validation split when there is no test. A score that is not
     finite is None, as it is in JSON.
@@ -182,5 +207,5 @@ def held_out_scores(programs: Programs, params: Weights, splits: Mapping[str, Ex
             for name, output in outcome.baselines.items():
                 found["baselines"][name] |= task.split_metrics(output, outcome)
     if scores is not None:
-        found |= task.breakdown(scores.sums, outcomes)
+        found |= task.breakdown(scores.sums, outcomes) | scores.tallies.comparison(found["baselines"])
     return with_nulls(found)

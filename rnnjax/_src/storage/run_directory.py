@@ -5,10 +5,11 @@ These are the files that it deals with:
     meta.json       versions, checksums and the first config. It is written last, and makes the folder a run
     config.yaml     the config in effect
     plan.json       how the run is computed
-    assets/         the data's schema, and the guesses that were made in reading it
+    assets/         the data's schema, the guesses that were made in reading it, and the usual errors
     metrics.jsonl   the history
     checkpoints/    a folder for each kept step
     summary.json    the scores of a finished run
+    refit/<steps>/  under train.refit, the run on all rows, in a directory like this one
     tracking.json   its id in each service under train.log_to
 """
 
@@ -17,6 +18,7 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -140,6 +142,33 @@ class RunDirectory:
         """Returns the summary from when the run last finished, if it has."""
         summary = self._read_optional("summary.json", "so its test scores are gone until --resume computes them again")
         return with_nulls(summary)  # the first release stored NaN
+
+    def refit(self, steps: int) -> "RunDirectory":
+        """Returns the directory of the run that is trained on all rows for so many steps."""
+        return RunDirectory(self.path / "refit" / str(steps))
+
+    def refit_of(self, summary: dict[str, Any] | None) -> "RunDirectory | None":
+        """Returns the directory of the finished refit that a summary of this run names, if it names one."""
+        return self.refit(summary["refit"]["steps"]) if summary and summary.get("refit") else None
+
+    def remove_other_refits(self, kept: "RunDirectory | None") -> None:
+        """Removes the refits that belong to earlier lengths of this run."""
+        for folder in (self.path / "refit").glob("*"):
+            if kept is None or folder != kept.path:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @property
+    def is_in_sweep(self) -> bool:
+        """Whether it is one of a sweep's kept runs."""
+        return (self.path.absolute().parent.parent / "sweep.json").exists()
+
+    def calibration(self) -> dict[str, Any] | None:
+        """Returns what was stored of the residuals on validation data, if anything."""
+        return self._read_optional("assets/calibration.json", "so the usual errors are measured again")
+
+    def write_calibration(self, calibration: dict[str, Any]) -> None:
+        """Stores that."""
+        write_json(self.path / "assets" / "calibration.json", with_checksum(calibration))
 
     def tracking_ids(self) -> dict[str, str]:
         """Returns the run's id in each service that it has been logged to."""

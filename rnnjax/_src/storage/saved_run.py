@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     "train.eval_every",
     "train.checkpoint_every",
     "train.patience",
+    "train.refit",
     "train.init_from",
     "train.callbacks",
     "train.log_to",

@@ -125,6 +125,8 @@ class Space:
             if base.data.folds and FOLD not in spec.space:
                 folds = list(range(base.data.folds))
                 note(f"every trial is validated on fold {base.data.fold} alone. For all, sweep {FOLD} over {folds}.")
+            if base.train.refit:
+                note("train.refit: trials are not refitted. `rnnjax train` on the sweep's best.yaml does that.")
             ranked_by = monitor
             if self.spec.metric != monitor.name:
                 ranked_by = Monitor(self.spec.metric, find_metric(self.spec.metric).higher_is_better)

@@ -52,7 +52,12 @@ class Counts(NamedTuple):
 def scores_table(heading: str, by_class: dict[str, dict[str, float]], most: int) -> Table:
     """Shows what `Counts.by_class` gave, for the `most` commonest classes."""
     commonest = sorted(by_class, key=lambda name: -by_class[name]["count"])[:most]
-    return Table([{heading: name, **scores} for name, scores in by_class.items() if name in commonest])
+    rows = []
+    for name, scores in by_class.items():
+        if name in commonest:
+            shares = {score: f"{value:.1%}" for score, value in scores.items() if score != "count"}
+            rows.append({heading: name, **shares, "count": f"{scores['count']:,}"})
+    return Table(rows)
 
 
 class Ranking:

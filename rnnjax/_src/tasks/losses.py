@@ -70,11 +70,19 @@ def pinball(
     return jnp.maximum(levels * error, (levels - 1) * error).mean(-1)
 
 
+def symmetric_error(predicted: Array, y: Array, zero: Array) -> Array:
+    """Returns the terms of sMAPE, from 0 to 2, for z-scores of which `zero` stands for 0. 0 against 0 gives 0."""
+    size = abs(predicted - zero) + abs(y - zero)
+    is_sizeable = size > 1e-6 * abs(zero)  # below that, both are 0 but for rounding
+    return jnp.where(is_sizeable, 2 * abs(predicted - y) / jnp.where(is_sizeable, size, 1), 0)
+
+
 NUMERIC: dict[str, Loss] = {
     "mse": lambda predicted, y: jnp.square(predicted - y),
     "mae": lambda predicted, y: jnp.abs(predicted - y),
     "huber": optax.huber_loss,
 }
+COUNT_LOSSES = ("poisson", "negative_binomial")
 CATEGORICAL: dict[str, Loss] = {"cross_entropy": cross_entropy}
 REGISTERED: dict[str, Loss] = {}
 
@@ -101,7 +109,8 @@ def _offering(*built_in: str) -> FieldInfo:
     return Field(json_schema_extra=add_examples)
 
 
-NumericLossName = Annotated[str, _one_of(*NUMERIC, "quantile"), _offering(*NUMERIC, "quantile")]
+_OF_NUMBERS = (*NUMERIC, "smape", "quantile", *COUNT_LOSSES)
+NumericLossName = Annotated[str, _one_of(*_OF_NUMBERS), _offering(*_OF_NUMBERS)]
 CategoricalLossName = Annotated[str, _one_of(*CATEGORICAL), _offering(*CATEGORICAL)]
 
 

@@ -37,6 +37,7 @@ class Table:
     """Rows, each of which maps the names of columns to cells."""
 
     rows: Sequence[Mapping[str, object]]
+    shaded: bool = False  # each count is shaded by its share of its row
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,17 @@ class Line:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Band:
+    """The area between two lines of a chart. A NaN leaves a gap in it."""
+
+    label: str
+    x: Shaped[np.ndarray, " points"]
+    low: Float[np.ndarray, " points"]
+    high: Float[np.ndarray, " points"]
+    colour: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LineChart:
     """Lines on shared axes, with a legend."""
 
@@ -59,8 +71,11 @@ class LineChart:
     lines: Sequence[Line]
     x_label: str
     y_label: str
+    title: str = ""
+    bands: Sequence[Band] = ()
     integer_x: bool = False
     y_from_zero: bool = False
+    y_limit: float | None = None  # lines leave the chart above it, so that a far one does not flatten the rest
 
 
 Block = Heading | Paragraph | Verbatim | Table | LineChart
@@ -84,6 +99,38 @@ class Comparison:
         return [Paragraph(f"This covers the first {len(self.y):,} of {self.held_out:,} examples.")]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stretch:
+    """Values of one series in its own units, as [pieces, steps, targets]. The steps of a piece are consecutive."""
+
+    times: Shaped[np.ndarray, "pieces steps"]
+    values: Float[np.ndarray, "pieces steps targets"]
+    band: tuple[np.ndarray, np.ndarray] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SeriesView:
+    """The end of one held-out series of a table, with the predictions for it."""
+
+    title: str
+    truth: Stretch
+    model: Stretch
+    baseline: Stretch
+    future: Stretch | None  # the forecast past the end
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableViews:
+    """What a report shows of a run that predicts numbers from a table."""
+
+    origin: str  # like "the test split"
+    series: Sequence[SeriesView]
+    rival: str  # the name of the baseline that is drawn
+    band_label: str
+    errors: Mapping[str, Float[np.ndarray, "origins steps targets"]]  # of "model" and each baseline, on a sample
+    naive_error: Float[np.ndarray, "origins 1 targets"]  # what MASE divides those by
+
+
 class TrainedRun(Protocol):
     """A finished run, as a task sees it while it writes its section."""
 
@@ -99,15 +146,14 @@ class TrainedRun(Protocol):
     def held_out(self) -> Examples | None:
         """The test split, or else the validation split, or else None."""
 
-    @property
-    def stride(self) -> int:
-        """The rows between the starts of two examples that were cut from a table."""
-
     def predict(self, examples: Examples) -> PyTree:
         """Returns what `Task.predict` gives for these examples."""
 
     def compare(self) -> Comparison | None:
         """Compares as many held-out examples as a report can afford. Returns None if there are none."""
+
+    def table_views(self) -> TableViews | None:
+        """Returns views of a few held-out series, or None if the data is no table or nothing was held out."""
 
     def generate(self, *, length: int, seed: int, sampling: Sampling) -> str:
         """Returns a text that the task's sampler writes without a prompt."""

@@ -3,7 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
+
+import numpy as np
+
+Score = TypeVar("Score", float, np.ndarray)
 
 
 def is_finite(score: float | None) -> TypeGuard[float]:
@@ -28,7 +32,7 @@ class Metric:
     is_share: bool = False
     needs_decoding: bool = False
 
-    def as_error(self, value: float) -> float:
+    def as_error(self, value: Score) -> Score:
         """Returns a figure of which less is better."""
         if not self.higher_is_better:
             return value

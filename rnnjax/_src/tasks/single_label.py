@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.data.batching.examples import Batch
 from rnnjax._src.data.labels import UNSEEN
+from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.schema import Label, Schema
 from rnnjax._src.nn.model import HeadSpec
 from rnnjax._src.tasks.class_scores import Counts, Ranking, scores_table
@@ -20,7 +21,7 @@ from rnnjax._src.tasks.logits import constant_logits, decode_logits
 from rnnjax._src.tasks.losses import weighted_sum
 from rnnjax._src.tasks.report_section import Block, Comparison, Heading, Line, LineChart, Paragraph, Table, TrainedRun
 from rnnjax._src.tasks.scorecard import Baseline, Scorecard
-from rnnjax._src.tasks.task import AnyArray, Metrics, Outcome, Output, Task, mean
+from rnnjax._src.tasks.task import AnyArray, Metrics, Outcome, Output, Task, mean, tally
 
 SHOWN_CLASSES = 30  # in a report
 
@@ -71,7 +72,16 @@ class Classification(Task[ClassifierKeys]):
         return self._at_threshold(output).argmax(-1)
 
     def sums(self, output: Output, batch: Batch) -> dict[str, Array]:
-        return super().sums(output, batch) | self.label_sums(self.chosen(output, batch), batch)
+        chosen = self.chosen(output, batch)
+        return super().sums(output, batch) | self.label_sums(chosen, batch) | self._tally(chosen, batch)
+
+    def _tally(self, chosen: Int[Array, "batch steps"], batch: Batch) -> dict[str, Array]:
+        y, mask = self.scored(batch)
+        is_right = mask & (chosen[..., None] == y)
+        if self.headline() == "mean_recall":
+            is_true = mask & (y == jnp.arange(len(self.classes)))
+            return tally("mean_recall", (is_true & is_right).sum(1), is_true.sum(1))
+        return tally("accuracy", is_right.sum((1, 2)), mask.sum((1, 2)))
 
     def label_sums(self, chosen: Int[Array, "batch steps"], batch: Batch) -> dict[str, Array]:
         """Counts the right and the wrong predictions of each class."""
@@ -136,9 +146,32 @@ class Classification(Task[ClassifierKeys]):
         return "mean_recall" if self._is_imbalanced or favours_a_class else "accuracy"
 
     def scorecard(self) -> Scorecard:
-        if not self._is_imbalanced:
-            return super().scorecard()
-        return dataclasses.replace(super().scorecard(), remark=_threshold_remark)
+        return dataclasses.replace(super().scorecard(), remark=self._remark)
+
+    def _remark(self, summary: Mapping[str, Any]) -> str:
+        on_threshold = _threshold_remark(summary) if self._is_imbalanced else ""
+        return f"{self._absent_classes(summary)} {on_threshold}".strip()
+
+    def _absent_classes(self, summary: Mapping[str, Any]) -> str:
+        """Says which classes of training the scored split lacks, and what that does to the baseline."""
+        counts = {name: scores["count"] for name, scores in summary.get("classes", {}).items()}
+        absent = [label for label in self.classes if not counts.get(str(label))]
+        if not absent or not counts:
+            return ""
+        split = "test" if summary["test"] else "validation"
+        remark = (
+            f"The {split} split has only {len(self.classes) - len(absent):,} of the {len(self.classes):,} classes of "
+            f"training, so it says nothing of {list_some(absent)}."
+        )
+        if self.classes[int(np.argmax(self.schema.class_counts or 0))] in absent:
+            commonest_share = max(counts.values()) / sum(counts.values())
+            remark += (
+                " That includes the baseline's answer, so beating the baseline proves nothing: always giving the "
+                f"split's own commonest class would be right {commonest_share:.1%} of the time."
+            )
+        if self.schema.columns:
+            remark += " To hold out whole subjects, name their column in data.group."
+        return remark
 
     def baselines(self, batch: Batch) -> dict[str, Output]:
         return {"majority": constant_logits(np.log(np.array(self.schema.class_counts)), batch)}
@@ -162,7 +195,7 @@ class Classification(Task[ClassifierKeys]):
             blocks += [Heading("Scores by class"), scores_table("class", run.summary["classes"], SHOWN_CLASSES)]
         blocks += [
             Heading("Confusion matrix"),
-            Paragraph("A row is a true class, and a column a predicted one."),
+            Paragraph("A row is a true class, and a column a predicted one. The shade is a cell's share of its row."),
             confusion_matrix(truth, predicted, self.classes),
         ]
         if self.reads_whole_splits:
@@ -228,4 +261,4 @@ def confusion_matrix(
         if in_row.any():
             cells = {heading: int(in_column[in_row].sum()) for heading, in_column in columns.items()}
             rows.append({"true class": name, **cells})
-    return Table(rows)
+    return Table(rows, shaded=True)

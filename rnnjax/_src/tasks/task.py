@@ -36,6 +36,7 @@ Output = Float[Array, "batch steps outputs"]  # scaled values, or logits
 Metrics = dict[str, float]
 Objective = Callable[..., object]  # the user's objective(model, batch, keys)
 _OWN = "registered/"  # sets the sums of a registered metric apart from the task's
+TALLY = "tally/"  # before a metric's name among the sums: see `tally`
 _SAMPLE_WEIGHT = "/sample_weight"  # the sum of the user's sample weights, if there are any
 AnyArray = TypeVar("AnyArray", np.ndarray, Array)  # NumPy's on the host, or JAX's while an export is traced
 
@@ -153,6 +154,15 @@ def mean(total: SupportsFloat, weight: SupportsFloat) -> float:
     return float(total) / float(weight) if weight else 0.0
 
 
+def tally(metric: str, part: Shaped[Array, "batch ..."], whole: Shaped[Array, "batch ..."]) -> dict[str, Array]:
+    """Returns an entry of `Task.sums` that keeps a metric's numerator and denominator apart for each example.
+
+    The scores of each series and the verdict's interval come from such entries. With a second axis, as of classes,
+    the metric is the mean of the ratios along it.
+    """
+    return {TALLY + metric: jnp.stack([part, whole], axis=1, dtype=jnp.float32).reshape(len(part), 2, -1)}
+
+
 class Task(Generic[SpecT]):
     """Joins data to a model: it runs the model on a batch, scores the output, and decodes it into the user's terms.
 
@@ -169,6 +179,7 @@ class Task(Generic[SpecT]):
         outputs_per_prediction: above 1 where a model without a head gives that loss more than the prediction.
         logged_names: the names of what `logged` gives.
         reads_whole_splits: some metrics come from `split_metrics`, and not from sums.
+        predicts_numbers: a target less its prediction is a residual, so a run on a table can be backtested.
         objective: the user's own objective, if the task runs one and has been given it.
     """
 
@@ -176,6 +187,7 @@ class Task(Generic[SpecT]):
     distribution: Literal["probabilities", "quantiles"] | None = None
     logged_names: tuple[str, ...] = ()
     reads_whole_splits: bool = False
+    predicts_numbers: bool = False
     objective: Objective | None = None
 
     def __init_subclass__(cls) -> None:
@@ -322,6 +334,10 @@ class Task(Generic[SpecT]):
         metrics["count"] = int(sums["count"])
         return metrics | {name: mean(*sums[_OWN + name]) for name in self._own_metrics}
 
+    def from_tally(self, metric: str, ratio: np.ndarray) -> np.ndarray:
+        """Turns the ratio that a `tally` gives into that metric."""
+        return ratio
+
     def text_metrics(self, output: np.ndarray, references: list[list[str]]) -> Metrics:
         """Scores what `predict` gave against the right texts, for data that has them."""
         return {}
@@ -426,6 +442,24 @@ class Task(Generic[SpecT]):
     def why_not_stream(self) -> str | None:
         """Says why the model cannot read a sequence in pieces, if it cannot."""
         return self._why_no_plain_inputs()
+
+    @property
+    def ignores_scale(self) -> bool:
+        """Whether predictions in original units are the same whichever scale a series is given."""
+        return False
+
+    @property
+    def fixed_window(self) -> bool:
+        """Whether the model only works on windows as long as those of training."""
+        return False
+
+    def seasons(self) -> tuple[int, ...]:
+        """Returns the seasons by which a series that is shorter than the window is continued backwards."""
+        return ()
+
+    def why_not_carry(self) -> str | None:
+        """Says why a stream must read its whole window anew each time, if it must."""
+        return None
 
     def stream_decoder(self, rows: int, distribution: bool) -> StreamDecoder | None:
         """Returns the decoder of a new stream, or None if `decode` serves for each piece alone."""

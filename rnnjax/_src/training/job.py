@@ -16,6 +16,7 @@ from rnnjax._src.data.source import Dataset
 from rnnjax._src.engine import averaging
 from rnnjax._src.engine.schedules import require_traceable
 from rnnjax._src.engine.step import Hyper
+from rnnjax._src.nn.category_embedding import LAYER_NAME, CategoryEmbeddingSpec, EmbeddedFeature
 from rnnjax._src.nn.layer import LayerSpec
 from rnnjax._src.nn.layers.embedding import EmbeddingSpec
 from rnnjax._src.nn.layers.user_module import BoundModuleSpec, ModuleSpec, OwnModelSpec
@@ -106,6 +107,23 @@ def _layers_with_embedding(config: Config, schema: Schema) -> list[LayerSpec]:
     return [EmbeddingSpec(type="embedding", name="embedding"), *layers]
 
 
+def _with_category_embedding(layers: list[LayerSpec], task: Task) -> list[LayerSpec]:
+    """Puts the embeddings of `data.embed` before the layers."""
+    if isinstance(layers[0], OwnModelSpec):
+        raise ConfigError("data.embed: it adds a layer, and none can stand beside a module. Use data.categories.")
+    if any(layer.name == LAYER_NAME for layer in layers):
+        raise ConfigError(f"model: data.embed adds a layer named {LAYER_NAME!r}. Rename the layer that has that name.")
+    schema = task.schema
+    names = schema.features
+    read = [names[feature] for feature in task.head_spec.read_features or range(schema.width)]
+    features = {
+        place: EmbeddedFeature(levels=len(schema.categories[name]), size=schema.embedded[name])
+        for place, name in enumerate(read)
+        if name in schema.embedded
+    }
+    return [CategoryEmbeddingSpec(type=LAYER_NAME, name=LAYER_NAME, features=features), *layers]
+
+
 def _bind_module(spec: LayerSpec, module: nnx.Module | None, task: Task) -> BoundModuleSpec:
     """Joins the user's module, or what builds a registered one, to the entry that stands for it in the config."""
     if not isinstance(spec, OwnModelSpec) or (module is not None and not isinstance(spec, ModuleSpec)):
@@ -140,6 +158,8 @@ def build_bundle(
         if config.task.target_layout is not TargetLayout.NAMED or task.objective is not None:
             raise ConfigError(f"objective=: this run was trained on the task {config.task.type!r}. Leave it out.")
         task.objective = objective
+    if schema.embedded:
+        layers = _with_category_embedding(layers, task)
     if module is not None or isinstance(layers[0], OwnModelSpec):
         layers = [_bind_module(layers[0], module, task)]
     network = Network(layers, task.head_spec, config.train.freeze)

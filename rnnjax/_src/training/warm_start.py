@@ -9,6 +9,7 @@ from rnnjax._src.base.errors import ConfigError, RunError
 from rnnjax._src.base.log import note, say
 from rnnjax._src.config.root import Config
 from rnnjax._src.data.schema import Schema, Vocabulary
+from rnnjax._src.nn.category_embedding import LAYER_NAME
 from rnnjax._src.nn.network import Network
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.runtime.state import Arrays
@@ -35,6 +36,7 @@ def warm_start_weights(config: Config, bundle: ModelBundle) -> Arrays:
             old = getattr(source.schema, vocabulary)
             saved[weight] = _match_tokens(saved[weight], axis, old=old, new=getattr(schema, vocabulary))
     _match_columns(saved, bundle, source.schema)
+    _match_levels(saved, schema, source.schema)
 
     fresh = _fresh_layers(bundle.network, saved, source, path)
     taken = {name: saved[name] for name in bundle.network.shapes if _layer_of(name) not in fresh}
@@ -60,7 +62,8 @@ def _layer_of(weight: str) -> str:
 def _read_source(path: str) -> tuple[SavedRun, Arrays]:
     """Opens the other run, and returns it with the weights that it predicts with."""
     try:
-        source = RunDirectory(path).saved_run()
+        directory = RunDirectory(path)
+        source = (directory.refit_of(directory.latest_summary()) or directory).saved_run()
         snapshot = source.latest()
         if snapshot is None:
             raise RunError(f"{path} has no checkpoint yet. Train it first.")
@@ -128,6 +131,15 @@ def _match_columns(saved: Arrays, bundle: ModelBundle, old: Schema) -> None:
         tables[f"{layer}/spelling/letters/table"] = (old.alphabet, new.alphabet)
     for weight, (was, now) in tables.items():
         if weight in saved:
+            saved[weight] = _match_tokens(saved[weight], 0, old=was, new=now)
+
+
+def _match_levels(saved: Arrays, new: Schema, old: Schema) -> None:
+    """Lets each level of an embedded category keep its vector, in place. A new level starts at the mean."""
+    for number, name in enumerate(old.embedded):
+        weight = f"{LAYER_NAME}/tables/{number}"
+        if weight in saved and name in new.embedded and len(saved[weight]) == len(old.categories[name]):
+            was, now = (Vocabulary(kind="word", tokens=schema.categories[name]) for schema in (old, new))
             saved[weight] = _match_tokens(saved[weight], 0, old=was, new=now)
 
 

@@ -29,7 +29,11 @@ class Batch(NamedTuple):
         future: in a forecast, the inputs that are known ahead, for each step from which one is made.
         spread: one unit of `y` in the original units, where each series has its own scale.
         level: what a `y` of 0 stands for there.
-        season_ago: in a forecast on streams, `y` as of the last known season, for the seasonal baseline.
+        season_ago: in a forecast from a table, `y` as of the last known season, with NaN where there is none. It has
+            the targets of the short season, and then those of any long one.
+        window_mean: in a forecast on streams, the mean of the targets in the window that ends at each step.
+        naive_error: the mean error of the seasonal naive forecast in each series' training rows, in units of
+            `y` times `spread`. MASE divides by it. For counts, the root of its mean square follows on the last axis.
         offset: in a chunk of time, the number of steps before it.
         weights: the sample weight of each step's targets, if the user gives any.
         named: for an objective, the user's arrays by name. `x` then holds only each example's number in its split.
@@ -43,7 +47,9 @@ class Batch(NamedTuple):
     resets: Bool[Array, "batch time"] | None = None
     future: Float[Array, "batch origins horizon features"] | None = None
     spread: Float[Array, "batch steps targets"] | None = None
-    season_ago: Float[Array, "batch steps targets"] | None = None
+    season_ago: Float[Array, "batch steps seasons*targets"] | None = None
+    window_mean: Float[Array, "batch time targets"] | None = None
+    naive_error: Float[Array, "batch steps _"] | None = None
     offset: Int[Array, ""] | None = None
     level: Float[Array, "batch steps targets"] | None = None
     weights: Float[Array, "batch steps 1"] | None = None
@@ -118,6 +124,29 @@ def in_shortest_bucket(layout: Layout, batch: Batch, function: Callable[[Batch],
     return jax.lax.switch(too_short.sum(), [functools.partial(call_in_bucket, *bucket) for bucket in layout.buckets])
 
 
+class SeriesIndex(NamedTuple):
+    """Says to which series of a table each stored row belongs.
+
+    Attributes:
+        first_rows: the stored row at which each series begins.
+        keys: the id of each, as `Panel.series_keys` writes it.
+        reach: how many consecutive examples share targets or inputs, so that their errors are alike.
+    """
+
+    first_rows: Int[np.ndarray, " series"]
+    keys: list[str]
+    reach: float
+
+    def series_at(self, rows: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Returns the number of each row's series."""
+        return np.searchsorted(self.first_rows, rows, side="right") - 1
+
+
+def series_name(key: str) -> str:
+    """Writes a series' key for a reader."""
+    return key.replace("\t", ", ")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
     """Holds the examples of one split, on the host.
@@ -129,6 +158,7 @@ class Examples:
         buckets: the place in `layout.buckets` of each example. A batch is drawn mostly from one bucket.
         streams: the examples at which held-out streams begin and end. Training cuts its own by the batch size.
         references: returns the right answers to each example, as text.
+        series: for examples from a table, the series that they come from. Within one they are in order of time.
     """
 
     layout: Layout
@@ -137,6 +167,7 @@ class Examples:
     buckets: Int[np.ndarray, " count"] | None = None
     streams: Int[np.ndarray, " borders"] | None = None
     references: Callable[[], list[list[str]]] | None = None
+    series: SeriesIndex | None = None
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rnnjax._src.base.host_arrays import blocks
-from rnnjax._src.data.batching.examples import Examples
+from rnnjax._src.data.batching.examples import Examples, SeriesIndex
 from rnnjax._src.data.prepared import Facts, Writer, prepared
 from rnnjax._src.data.readers.files import files_of, is_path
 from rnnjax._src.data.schema import Schema, TargetSpec
@@ -31,13 +31,20 @@ def _store(dataset: Dataset, writer: Writer) -> Facts:
         arrays = {"starts": examples.starts}
         if examples.streams is not None:
             arrays["streams"] = examples.streams
+        assert isinstance(examples.layout, WindowLayout) and examples.series is not None
+        arrays["first_rows"] = examples.series.first_rows
         if owner == split:
             arrays |= examples.arrays
         for name, array in arrays.items():
             for block in blocks(array):
                 writer.append(f"{split}.{name}", block)
-        assert isinstance(examples.layout, WindowLayout)
-        splits[split] = {"layout": dataclasses.asdict(examples.layout), "owner": owner, "arrays": list(examples.arrays)}
+        splits[split] = {
+            "layout": dataclasses.asdict(examples.layout),
+            "owner": owner,
+            "arrays": list(examples.arrays),
+            "keys": examples.series.keys,
+            "reach": examples.series.reach,
+        }
     return {
         "splits": splits,
         "schema": dataset.schema.model_dump(),
@@ -64,6 +71,7 @@ def _restore(arrays: dict[str, np.ndarray], facts: Facts) -> Dataset:
             arrays=shared[owner],
             starts=arrays[f"{split}.starts"],
             streams=arrays.get(f"{split}.streams"),
+            series=SeriesIndex(first_rows=arrays[f"{split}.first_rows"], keys=stored["keys"], reach=stored["reach"]),
         )
     schema = Schema.model_validate(facts["schema"])
     return Dataset(schema=schema, splits=splits, fingerprint=facts["content"], spans=facts["spans"])

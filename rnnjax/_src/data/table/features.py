@@ -140,6 +140,10 @@ def encode(panel: Panel, schema: Schema, scales: SeriesScales | None, *, labelle
     arrays = {"values": encoder.values(columns)}
     if schema.categories:
         arrays["codes"] = encoder.codes()
+    if scales is not None and not labelled:
+        own = (panel.series_numbers(), slice(len(schema.targets)))
+        with np.errstate(over="ignore"):
+            arrays |= {"spread": scales.std[own].astype(np.float32), "level": scales.mean[own].astype(np.float32)}
     if labelled:
         arrays["observed"] = np.stack([encoder.observed[name] for name in schema.targets], axis=1)
         if scales is not None:

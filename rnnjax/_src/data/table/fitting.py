@@ -18,6 +18,7 @@ from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.scales import fit_series_scalers
 from rnnjax._src.data.table.screening import TrainingSample
+from rnnjax._src.data.table.seasons import find_seasons, sampled_series
 from rnnjax._src.data.table.selection import Inputs, choose_inputs
 from rnnjax._src.data.table.times import time_name
 from rnnjax._src.data.table.timetable import fit_timetable, season_of_timetable
@@ -134,10 +135,15 @@ def fit_schema(
     input_scaler = _ignoring_constants(table, inputs.numeric, input_scaler, [*options.targets, *unscaled])
     timetable = fit_timetable(panel.longest_times())
     frequency = find_frequency(panel.longest_times()[: max(int(train.sum()), 2)])
+    seasons: list[int | None] = [season_of_timetable(timetable) or season_of(frequency)]
+    if target_spec.layout is TargetLayout.FUTURE and not (seasons[0] or target_spec.seasons):
+        seasons = [*find_seasons(sampled_series(panel, options.targets[0], train))]
+    season, long_season, *_ = *seasons, None, None
     return Schema(
         inputs=inputs.numeric,
         input_scaler=input_scaler,
         categories=inputs.categories,
+        embedded=inputs.embedded,
         blanks=inputs.blanks,
         shared_features=inputs.features_of(covariates),
         targets=options.targets,
@@ -147,7 +153,10 @@ def fit_schema(
         decimal=table.decimal,
         columns=[name for name in table.frame if name not in known_ahead or name in options.future_inputs],
         frequency=frequency,
-        season=season_of_timetable(timetable) or season_of(frequency),
+        season=season,
+        long_season=long_season,
+        series_count=panel.series_count,
+        window=options.window,
         timetable=timetable,
         time_zone=panel.time_zone(),
         calendar=cycles,

@@ -23,18 +23,19 @@ class WindowLayout(Layout):
         weights: the weight of each row's targets in the loss, if the user gives one.
         first: in streams, whether a series starts at the row.
         origin: in streams, whether the prediction from the row is scored.
-        season_ago: in streams, the targets one season before the row.
+        season_ago: the targets one season before the row, for each season.
+        window_mean, naive_error: what `Batch` describes under these names.
 
     Attributes:
         window: the rows that the model reads.
         horizon: the rows after the window that are read, as targets or as known-future inputs.
         per_step: whether every row of the window has a target.
         inputs: the number of numeric inputs.
-        levels: the number of levels of each categorical input.
+        levels: the number of levels of each categorical input, or 0 for one that is embedded and stays a number.
         targets: the targets' columns in `values`, or none when predicting.
         future: the features of x that are known ahead.
         carried: whether the examples are the chunks of streams.
-        season: the steps in a season, for the seasonal baseline of a stream.
+        seasons: the steps in each season that has a baseline.
     """
 
     window: int
@@ -45,7 +46,7 @@ class WindowLayout(Layout):
     targets: tuple[int, ...]
     future: tuple[int, ...] = ()
     carried: bool = False
-    season: int = 1
+    seasons: tuple[int, ...] = ()
 
     @property
     def span(self) -> int:
@@ -61,15 +62,18 @@ class WindowLayout(Layout):
             batch = batch._replace(future=known.reshape(len(features), -1, self.horizon, len(self.future)))
         if self.targets:
             batch = self._with_targets(batch, rows)
+        elif "spread" in rows:  # the scale at each row from which a forecast is made
+            origins = slice(0 if self.carried else self.window - 1, self.window)
+            batch = batch._replace(spread=rows["spread"][:, origins], level=rows["level"][:, origins])
         return batch
 
     def _features(self, rows: dict[str, Array]) -> Float[Array, "batch span features"]:
         values = rows["values"]
-        one_hots = [
-            jax.nn.one_hot(rows["codes"][..., column], levels, dtype=values.dtype)
-            for column, levels in enumerate(self.levels)
-        ]
-        return jnp.concatenate([values[..., : self.inputs], *one_hots], axis=-1)
+        features = [values[..., : self.inputs]]
+        for column, levels in enumerate(self.levels):
+            codes = rows["codes"][..., column]
+            features.append(jax.nn.one_hot(codes, levels) if levels else 1 + codes[..., None])
+        return jnp.concatenate(features, axis=-1, dtype=values.dtype)
 
     def _with_targets(self, batch: Batch, rows: dict[str, Array]) -> Batch:
         targets = jnp.stack([rows["values"][..., column] for column in self.targets], axis=-1)
@@ -84,18 +88,23 @@ class WindowLayout(Layout):
         if "weights" in rows:
             batch = batch._replace(weights=self._at_targets(rows["weights"]))
         if "season_ago" in rows:
-            batch = batch._replace(season_ago=self._at_targets(rows["season_ago"], period=self.season))
+            by_season = zip(jnp.split(rows["season_ago"], len(self.seasons), axis=-1), self.seasons, strict=True)
+            batch = batch._replace(season_ago=jnp.concatenate([self._at_targets(*pair) for pair in by_season], axis=-1))
+        if "window_mean" in rows:
+            batch = batch._replace(window_mean=rows["window_mean"][:, : self.window])
+        if "naive_error" in rows:
+            batch = batch._replace(naive_error=self._at_targets(rows["naive_error"]))
         return batch
 
     def _at_targets(
         self, rows: Shaped[Array, "batch span ..."], period: int | None = None
     ) -> Shaped[Array, "batch steps ..."]:
-        """Picks the rows at which an example's targets lie. In a stream, the steps ahead repeat after `period`."""
+        """Picks the rows at which an example's targets lie. The steps ahead repeat after `period`."""
+        ahead = np.arange(self.horizon) % (period or self.horizon or 1)
         if self.horizon and self.carried:  # a forecast is made from every row of the window
-            ahead = np.arange(self.horizon)
-            if period is not None:
-                ahead %= period
             return rows[:, (np.arange(self.window)[:, None] + 1 + ahead).ravel()]
+        if period is not None and period < self.horizon:
+            return rows[:, self.window + ahead]
         if self.horizon:
             return rows[:, self.window :]
         if self.per_step:

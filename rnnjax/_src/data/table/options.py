@@ -99,6 +99,9 @@ class TableOptions(FileSpec):
     """
     categories: Columns = []  # noqa: RUF012
     """These columns are categorical and are one-hot encoded even if they hold numbers. Text columns always are."""
+    embed: dict[Column, Count] = {}  # noqa: RUF012
+    """These categorical columns get a trained embedding of so many features, like `{store: 8}`, in place of one
+    feature for each value. The `series` column may be one of them."""
     time: Annotated[list[Column], listed(str | int), Field(max_length=6)] | None = None
     """This column holds the timestamps or numbers that order the rows. By default it is the first column of dates.
 
@@ -109,6 +112,11 @@ class TableOptions(FileSpec):
     """Dates are parsed with this `strptime` format, like `'%d/%m/%Y %H:%M'`. By default the format is guessed."""
     series: Annotated[Any, PlainValidator(_check_series, str | int | list[str | int] | None)] = None
     """This id column, or a list like `[store, item]`, tells the series apart in a table of many (panel data)."""
+    group: Column | None = None
+    """All rows with the same value in this column, such as a subject or a patient, go to the same split.
+
+    Each series must lie within one group. Without `series`, each group is a series.
+    """
     wide: bool = False
     """If true, the table has a series on each row and a column for each step.
 
@@ -166,8 +174,14 @@ class TableOptions(FileSpec):
 
     @property
     def id_columns(self) -> list[str]:
-        """Returns `series` as a list, which is empty for a table of one series."""
-        return [] if self.series is None else as_list(self.series)
+        """Returns the columns that tell series apart, of which a table of one series has none."""
+        series = self.group if self.series is None else self.series
+        return [] if series is None else as_list(series)
+
+    @property
+    def categorical(self) -> list[str]:
+        """Returns the columns that the config declares to be categories, one-hot or embedded."""
+        return [*self.categories, *self.embed]
 
     def columns_with_rules(self) -> dict[str, str]:
         """Returns the columns that have markers or replacements of their own, each with the key that names it."""
@@ -178,7 +192,7 @@ class TableOptions(FileSpec):
 
     def cell_rules(self, schema: Schema | None, name: str) -> CellRules:
         """Returns the rules of a column of the user's. Those for all columns spare the series id."""
-        is_measured = name not in self.id_columns
+        is_measured = name not in (*self.id_columns, self.group)
         missing: list[Cell] = []
         replace: dict[str, str | float] = {}
         if schema is not None and name in schema.blanks:
@@ -200,12 +214,19 @@ class TableOptions(FileSpec):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> "TableOptions":
-        for key in ("future_inputs", "static"):
+        for key in ("future_inputs", "static", "embed"):
             for name in getattr(self, key):
                 if name in self.targets:
                     raise invalid(
                         f"{name!r} is a target, so the model would read its answer. Remove it from {key}.", key
                     )
+        for name in self.embed:
+            if name in self.future_inputs:
+                raise invalid(f"{name!r} is known ahead, and such a category is always one-hot. Remove it.", "embed")
+        if self.group is not None and self.split_by not in ("auto", "series"):
+            raise invalid("with data.group, whole groups are held out at random. Remove split_by.", "split_by")
+        if self.group in self.targets:
+            raise invalid(f"{self.group!r} is a target, so no split would have the values of another.", "group")
         if self.carry and self.stride != 1:
             raise invalid("with carry, each window starts where the last one ended. Remove stride.", "stride")
         if self.scale_by == "series" and self.scale is not True:

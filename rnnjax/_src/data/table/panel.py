@@ -66,6 +66,28 @@ class Panel:
             return np.arange(self.row_count)
         return np.arange(self.row_count) - np.repeat(self.borders[:-1], self.lengths)
 
+    def series_keys(self) -> list[str]:
+        """Returns the text under which a run stores facts of each series. It is the same for the ids 1 and 1.0."""
+        if self.ids is None:
+            return [""] * self.series_count
+        parts = (self.ids.get_level_values(level).tolist() for level in range(self.ids.nlevels))
+        return ["\t".join(str(part).removesuffix(".0") for part in series_id) for series_id in zip(*parts, strict=True)]
+
+    def only(self, kept: RowMask) -> "Panel":
+        """Returns the panel of these rows alone, without the series that have none of them."""
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept)
+        lengths = np.add.reduceat(kept, self.borders[:-1])
+        return dataclasses.replace(
+            self,
+            table=self.table.take(rows),
+            borders=np.r_[0, np.cumsum(lengths[lengths > 0])],
+            times=self.times[rows],
+            ids=None if self.ids is None else self.ids[lengths > 0],
+            breaks=np.flatnonzero(np.isin(rows, self.breaks)),
+        )
+
     def longest_times(self) -> pd.Index:
         """Returns the times of the longest series."""
         longest = self.lengths.argmax()

@@ -20,12 +20,15 @@ from rnnjax._src.data.table.fitting import fit_schema
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.reading import read_new_data, read_training_data
-from rnnjax._src.data.table.windows import held_out_examples, scored_rows, split_examples
+from rnnjax._src.data.table.windows import EncodedTable, held_out_examples, scored_rows
 
 
 def _require_suitable_task(options: TableOptions, target_spec: TargetSpec) -> None:
     if target_spec.tokens:
-        raise DataError("model: an embedding needs token ids, and a table gives numbers. Remove the embedding.")
+        raise DataError(
+            "model: an embedding layer needs token ids, and a table gives numbers. Remove it; data.embed embeds a "
+            "table's categories."
+        )
     if target_spec.layout is TargetLayout.FUTURE:
         return
     if options.future_inputs:
@@ -56,10 +59,35 @@ def _split_method(options: TableOptions, target_spec: TargetSpec, panel: Panel) 
     return "class" if target_spec.layout is TargetLayout.LABELS else "series"
 
 
+def _assign_groups(options: TableOptions, panel: Panel, shares: splits.Shares) -> Int[np.ndarray, " rows"]:
+    """Deals whole groups out to the splits. The shares count groups."""
+    assert options.group is not None
+    panel.table.column(options.group, "data.group")  # raises if there is none
+    codes, texts, present = panel.table.categories(options.group)
+    first_rows = panel.borders[:-1]
+    strays = ~present | (codes != np.repeat(codes[first_rows], panel.lengths))
+    if strays.any():
+        raise DataError(
+            f"{panel.table.locate(strays.argmax())}: column {options.group!r} is empty here, or changes within a "
+            "series. Fill it in, or add it to data.series."
+        )
+    groups, group_of_series = np.unique(np.asarray(texts[codes[first_rows]], str), return_inverse=True)
+    assigned = splits.at_random(shares, len(groups), "groups", options.seed, options.validation_fold)
+    for split in shares:
+        if splits.SPLITS.index(split) not in assigned:
+            raise DataError(
+                f"data.split: none of the {len(groups)} groups in {options.group!r} is left for the {split} split. "
+                "Give the numbers of groups, like [3, 1, 1]."
+            )
+    return np.repeat(assigned[group_of_series], panel.lengths)
+
+
 def _assign_splits(
     options: TableOptions, target_spec: TargetSpec, panel: Panel, shares: splits.Shares
 ) -> Int[np.ndarray, " rows"]:
     """Returns the place in `SPLITS` of each row's split."""
+    if options.group is not None:
+        return _assign_groups(options, panel, shares)
     method = _split_method(options, target_spec, panel)
     fold = options.validation_fold
     if method == "time":
@@ -76,7 +104,7 @@ def _assign_splits(
     return np.repeat(splits.stratified(shares, last_labels, "series", options.seed, fold), panel.lengths)
 
 
-def _split_rows(
+def split_rows_of(
     options: TableOptions, target_spec: TargetSpec, panel: Panel, shares: splits.Shares
 ) -> dict[str, RowMask]:
     """Returns the rows of each split that has a share."""
@@ -128,7 +156,7 @@ def prepare(options: TableOptions, target_spec: TargetSpec, given: object) -> Da
         panel, time = read_new_data(options, schema, sources["train"]), schema.time_columns
     if options.sample_weight is not None:
         panel.table.column(options.sample_weight, "data.sample_weight")  # raises if there is none
-    split_rows = _split_rows(options, target_spec, panel, options.shares(sources))
+    split_rows = split_rows_of(options, target_spec, panel, options.shares(sources))
     if schema is None:
         cycles = choose_cycles(options.calendar, panel, split_rows["train"])
         panel = with_calendar(with_static(panel, options.static), cycles)
@@ -138,7 +166,7 @@ def prepare(options: TableOptions, target_spec: TargetSpec, given: object) -> Da
     # Validation and test data may have tables of their own.
     separate = {split: read_new_data(options, schema, source) for split, source in sources.items() if split != "train"}
     examples = {split: held_out_examples(options, schema, target_spec, other) for split, other in separate.items()}
-    examples |= split_examples(options, schema, target_spec, panel, split_rows)
+    examples |= EncodedTable(options, schema, target_spec, panel, split_rows["train"]).examples_of(split_rows)
     first, stop = scored_rows(options, schema, target_spec)
     require_examples(
         examples,

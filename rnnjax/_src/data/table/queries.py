@@ -6,19 +6,21 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int, Shaped
 
-from rnnjax._src.base.errors import ConfigError, DataError
+from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.batching.examples import Examples
+from rnnjax._src.data.preprocessing import in_series_units, window_steps
 from rnnjax._src.data.readers.arrays import as_inputs, read_arrays
 from rnnjax._src.data.readers.files import is_frame, is_path
 from rnnjax._src.data.readers.table import read_table
 from rnnjax._src.data.schema import Schema, TargetSpec
-from rnnjax._src.data.source import Predictions, Steps, prediction_frame
-from rnnjax._src.data.table.features import encode, level_numbers
+from rnnjax._src.data.source import Predictions, prediction_frame
+from rnnjax._src.data.table.features import encode
 from rnnjax._src.data.table.future_rows import history_lengths, times_at, with_future_rows
+from rnnjax._src.data.table.layout import WindowLayout
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel
-from rnnjax._src.data.table.reading import read_new_data, request_of
+from rnnjax._src.data.table.reading import ReadRows, read_new_data, request_of
 from rnnjax._src.data.table.scales import series_scales
 from rnnjax._src.data.table.streams import as_streams
 from rnnjax._src.data.table.windows import window_layout
@@ -47,14 +49,14 @@ class TableQuery:
         self.target_spec = target_spec
         self.names = names
         self.window = 1 if options.carry else options.window
-        self.from_array = not (is_path(source) or is_frame(source))
+        self.from_array = not (is_path(source) or is_frame(source) or isinstance(source, ReadRows))
         read = _panel_from_array if self.from_array else read_new_data
         panel = read(options, schema, source)
 
         history = panel.lengths
         if schema.horizon and not self.from_array:
             history = history_lengths(panel, options.targets, schema.horizon, needs_rows=bool(options.future_inputs))
-        self.long_enough = _find_long_enough(panel, history, self.window)
+        self.long_enough = _find_long_enough(panel, history, 1 if schema.horizon else self.window)
         self.scales = None
         if schema.series_columns:
             is_history = panel.positions() < history[panel.series_numbers()]
@@ -67,7 +69,10 @@ class TableQuery:
             self.ends = (panel.borders[:-1] + history)[self.long_enough]
         else:
             self.ends = np.flatnonzero(panel.positions() >= self.window - 1) + 1
-        _note_windows_across_breaks(panel, self.ends, self.window)
+        lengths = history[self.long_enough]
+        _note_windows_across_breaks(
+            panel, self.ends, np.minimum(lengths, self.window) if schema.horizon else self.window
+        )
 
         layout = window_layout(options, schema, target_spec, labelled=False)
         arrays = encode(panel, schema, self.scales, labelled=False)
@@ -75,8 +80,24 @@ class TableQuery:
         if options.carry:
             origins = np.isin(np.arange(panel.row_count), self.ends - 1)
             self.examples, self.stream_steps = as_streams(layout, arrays, panel, origins, held_out=True)
+        elif schema.horizon and (lengths < self.window).any():
+            self.examples = self._filled_windows(layout, arrays, lengths)
         else:
             self.examples = Examples(layout=layout, arrays=arrays, starts=self.ends - self.window)
+
+    def _filled_windows(
+        self, layout: WindowLayout, arrays: dict[str, np.ndarray], lengths: Int[np.ndarray, " series"]
+    ) -> Examples:
+        """Copies out each series' last window, with the start of a short series repeated to fill it."""
+        note(
+            f"{self.panel.table.origin}: the history of {(lengths < self.window).sum():,} series is shorter than the "
+            f"window of {self.window:,} rows, so its start is repeated to fill that. More rows give a better forecast."
+        )
+        steps = window_steps(lengths, self.window, self.target_spec.seasons_in(self.schema))
+        ahead = lengths[:, None] + np.arange(layout.horizon)
+        rows = ((self.ends - lengths)[:, None] + np.concatenate([steps, ahead], axis=1)).ravel()
+        copied = {name: array[rows] for name, array in arrays.items()}
+        return Examples(layout=layout, arrays=copied, starts=np.arange(len(lengths)) * layout.span)
 
     def as_array(self, predicted: Predictions) -> np.ndarray:
         """Returns the predictions without an axis of steps if the task has none, and labels without one of names."""
@@ -102,10 +123,9 @@ class TableQuery:
             by_step = predicted.reshape(-1, self.schema.horizon or 1, len(self.names))
             predicted = by_step[self.stream_steps[self.ends - 1]]
         if self.scales is not None:
-            targets = np.arange(len(self.names)) % len(self.schema.targets)  # each quantile repeats them
-            mean = self.scales.mean[self.long_enough][:, None, targets]
-            std = self.scales.std[self.long_enough][:, None, targets]
-            predicted = predicted * std + mean
+            own = (self.long_enough, None, slice(len(self.schema.targets)))
+            mean, std = self.scales.mean[own], self.scales.std[own]
+            predicted = in_series_units(predicted, mean, std, self.target_spec.non_negative)
         return predicted
 
     def _forecast_frame(self, predicted: Predictions, horizon: int) -> pd.DataFrame:
@@ -171,34 +191,8 @@ def _find_long_enough(panel: Panel, history: Int[np.ndarray, " series"], window:
     return long_enough
 
 
-def _note_windows_across_breaks(panel: Panel, ends: Int[np.ndarray, " predictions"], window: int) -> None:
+def _note_windows_across_breaks(panel: Panel, ends: Int[np.ndarray, " predictions"], window: int | np.ndarray) -> None:
     across = np.searchsorted(panel.breaks, ends - window, "right") < np.searchsorted(panel.breaks, ends)
     if across.any():
         origin = panel.table.origin
         note(f"{origin}: {across.sum():,} of the predictions read across a long gap, which training never did.")
-
-
-def streams_as_table(schema: Schema, chunk: object) -> bool:
-    """Tells whether a chunk of a stream is a DataFrame. An array will do only where all inputs are plain numbers."""
-    if schema.series_columns:
-        raise ConfigError("this run cannot stream: it scales each series by its own rows. Use run.predict.")
-    if is_frame(chunk) and not isinstance(chunk, pd.Series):
-        return True
-    if schema.categories or schema.calendar:
-        raise DataError("stream: this run reads categories or dates. Pass a DataFrame.")
-    return False
-
-
-def stream_steps(options: TableOptions, schema: Schema, chunk: pd.DataFrame) -> Steps:
-    """Reads the next rows of some streams. Gaps stay NaN, since what fills them may lie in an earlier chunk."""
-    panel = read_new_data(options, schema, chunk)
-    if np.ptp(panel.lengths):
-        raise DataError(f"stream: every series needs as many rows in a chunk, but they have {panel.lengths.tolist()}.")
-    features = [panel.table.numbers(name, "data.inputs")[:, None] for name in schema.inputs]
-    for name, levels in schema.categories.items():
-        numbers, present = level_numbers(panel.table, name, levels)
-        features.append(np.where(present[:, None], numbers[:, None] == np.arange(len(levels)), np.nan))
-    x = np.concatenate(features, axis=1).reshape(panel.series_count, -1, schema.width)
-    if panel.ids is None:
-        return Steps(x, substituted=True)
-    return Steps(x, names=panel.ids.tolist(), substituted=True)

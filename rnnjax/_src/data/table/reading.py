@@ -18,13 +18,21 @@ from rnnjax._src.data.table.panel import Ordering, Panel, order_rows, with_break
 from rnnjax._src.data.table.times import find_time_columns, note_possible_times
 
 
+@dataclasses.dataclass(frozen=True)
+class ReadRows:
+    """Stands for a file or a DataFrame where some of its rows, which are already read and in order, are used again."""
+
+    panel: Panel
+    time_columns: list[str]
+
+
 def request_of(options: TableOptions, schema: Schema | None = None) -> Request:
     """Tells the reader what the config says of a table, and with a `schema` also what training found."""
     series = options.id_columns
     named = [
         *options.targets,
         *(options.inputs or ()),
-        *options.categories,
+        *options.categorical,
         *(options.time or ()),
         *options.future_inputs,
         *options.static,
@@ -33,6 +41,8 @@ def request_of(options: TableOptions, schema: Schema | None = None) -> Request:
     ]
     if options.sample_weight is not None:
         named.append(options.sample_weight)
+    if options.group is not None:
+        named.append(options.group)
     rules = functools.partial(options.cell_rules, schema)
     dialect = Dialect(
         delimiter=options.delimiter,
@@ -42,7 +52,7 @@ def request_of(options: TableOptions, schema: Schema | None = None) -> Request:
         sheet=options.sheet,
     )
     if schema is None:
-        return Request(wanted=named, as_text=[*options.categories, *series], rules=rules, dialect=dialect)
+        return Request(wanted=named, as_text=[*options.categorical, *series], rules=rules, dialect=dialect)
     text_labels = schema.targets if schema.classes and isinstance(schema.classes[0], str) else []
     return Request(
         wanted=[*schema.inputs, *schema.categories, *schema.time_columns, *named],
@@ -82,10 +92,12 @@ def _put_in_order(options: TableOptions, table: Table, time: list[str], date_ord
 
 def read_training_data(options: TableOptions, source: object, horizon: int) -> tuple[Panel, list[str]]:
     """Returns the table to train on, and the columns that hold its time. It has no covariates yet."""
+    if isinstance(source, ReadRows):
+        return source.panel, source.time_columns
     table = _read_rows(options, source, request_of(options))
     time = options.time
     if time is None:
-        taken = [*options.targets, *options.categories, *(options.inputs or ()), *options.id_columns]
+        taken = [*options.targets, *options.categorical, *(options.inputs or ()), *options.id_columns]
         time = find_time_columns(table, taken, options.id_columns)
         if time:
             note(f"{_taken_as_time(table, time)} Set data.time to choose another.")
@@ -119,6 +131,8 @@ def _on_training_clock(panel: Panel, options: TableOptions, schema: Schema, is_t
 
 def read_new_data(options: TableOptions, schema: Schema, source: object) -> Panel:
     """Reads a table as the training data was read, and adds its covariates."""
+    if isinstance(source, ReadRows):
+        return with_calendar(source.panel, schema.calendar)
     table = _read_rows(options, source, request_of(options, schema))
     time = schema.time_columns
     if not set(time) <= set(table.frame):  # the same times may be joined, split or named otherwise

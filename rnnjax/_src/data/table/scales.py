@@ -33,14 +33,6 @@ class SeriesScales(NamedTuple):
     stop: Int[np.ndarray, "series columns"]
 
 
-def _keys(panel: Panel) -> list[str]:
-    """Returns the text under which each series' scaler is stored, which is the same for the ids 1 and 1.0."""
-    if panel.ids is None:
-        return [""]
-    parts = (panel.ids.get_level_values(level).tolist() for level in range(panel.ids.nlevels))
-    return ["\t".join(str(part).removesuffix(".0") for part in series_id) for series_id in zip(*parts, strict=True)]
-
-
 class _Column:
     """Holds one column of a panel, with NaN in the rows that do not count, and reduces it series by series."""
 
@@ -95,14 +87,14 @@ def fit_series_scalers(
         std[too_late, index] = _UNKNOWN
         low[:, index] = np.nan_to_num(np.fmin.reduceat(column.values, column.first_rows))
         high[:, index] = np.nan_to_num(np.fmax.reduceat(column.values, column.first_rows))
-    fields = zip(_keys(panel), mean.tolist(), std.tolist(), low.tolist(), high.tolist(), strict=True)
+    fields = zip(panel.series_keys(), mean.tolist(), std.tolist(), low.tolist(), high.tolist(), strict=True)
     scalers = {key: Scaler(mean=means, std=stds, low=lows, high=highs) for key, means, stds, lows, highs in fields}
     return {key: scaler for (key, scaler), rows in zip(scalers.items(), trained_rows, strict=True) if rows}
 
 
 def series_scales(panel: Panel, schema: Schema, history: RowMask, window: int, scoring: bool) -> SeriesScales:
     """Returns each series' scale from training, or else from its `history`: for `scoring`, from one window of it."""
-    keys = np.array(_keys(panel), object)
+    keys = np.array(panel.series_keys(), object)
     columns = len(schema.series_columns)
     unknown = Scaler(mean=[0.0] * columns, std=[_UNKNOWN] * columns)
     scalers = [schema.series_scalers.get(key, unknown) for key in keys]
@@ -144,7 +136,7 @@ def far_in_series(panel: Panel, schema: Schema, scales: SeriesScales, name: str)
     index = schema.series_columns.index(name)
     column = _Column(panel, name, scales.stop[panel.series_numbers(), index] == 0)
     extremes = [reduce.reduceat(column.values, column.first_rows).tolist() for reduce in (np.fmin, np.fmax)]
-    for key, *values in zip(_keys(panel), *extremes, strict=True):
+    for key, *values in zip(panel.series_keys(), *extremes, strict=True):
         scaler = schema.series_scalers.get(key)
         if scaler is not None and scaler.low:
             low, high = scaler.low[index], scaler.high[index]

@@ -16,15 +16,18 @@ NO_EVENT = "(blank)"  # the level of a blank cell in a column of events
 
 
 class Inputs(NamedTuple):
-    """Names the columns that a model reads: numeric ones, categorical ones with their levels, and `Schema.blanks`."""
+    """Names the columns that a model reads, as the fields of a `Schema` do."""
 
     numeric: list[str]
     categories: dict[str, list[str]]
+    embedded: dict[str, int]
     blanks: dict[str, str | float]
 
     def features_of(self, columns: list[str]) -> list[int]:
         """Returns the places in x of the features that these columns become."""
-        sources = [*self.numeric, *(name for name, levels in self.categories.items() for _ in levels)]
+        sources = list(self.numeric)
+        for name, levels in self.categories.items():
+            sources += [name] * (1 if name in self.embedded else len(levels))
         return [feature for feature, name in enumerate(sources) if name in columns]
 
 
@@ -52,9 +55,9 @@ def _measured_columns(
             if name in hidden:
                 raise DataError(f"data.inputs: {name!r} is the target, so the model would read its answer. Remove it.")
         return options.inputs
-    taken = (*time, *options.id_columns, *hidden, options.sample_weight)
-    names = [name for name in sample.table.frame if name not in taken or name in options.categories]
-    return _without_useless(sample, names, [*options.targets, *options.categories, *options.static, *known_ahead])
+    taken = (*time, *options.id_columns, *hidden, options.sample_weight, options.group)
+    names = [name for name in sample.table.frame if name not in taken or name in options.categorical]
+    return _without_useless(sample, names, [*options.targets, *options.categorical, *options.static, *known_ahead])
 
 
 def _training_levels(options: TableOptions, sample: TrainingSample, name: str) -> list[str]:
@@ -63,9 +66,9 @@ def _training_levels(options: TableOptions, sample: TrainingSample, name: str) -
     seen_codes = pd.unique(codes[present & sample.train])
     levels = sorted(set(texts[seen_codes]))
     where = f"{sample.table.origin}: column {name!r}"
-    declared = name in (*options.categories, *options.id_columns)
+    declared = name in (*options.categorical, *options.id_columns)
     if len(levels) > MAX_GUESSED_LEVELS and not declared and name not in (*options.static, *options.future_inputs):
-        note(f"{where} has {len(levels):,} different texts and is not an input. To use it, list it in data.categories.")
+        note(f"{where} has {len(levels):,} different texts and is not an input. To use it, name it in data.embed.")
         return []
     if len({level.casefold() for level in levels}) < len(levels):
         note(f"{where} has categories that differ only in letter case. They stay apart.")
@@ -77,7 +80,7 @@ def _training_levels(options: TableOptions, sample: TrainingSample, name: str) -
 def _is_numeric(options: TableOptions, sample: TrainingSample, name: str) -> bool:
     if name in options.targets:
         return True
-    return name not in (*options.categories, *options.id_columns) and sample.table.numeric_share(name) >= 0.5
+    return name not in (*options.categorical, *options.id_columns) and sample.table.numeric_share(name) >= 0.5
 
 
 def _blank_is_no_event(options: TableOptions, sample: TrainingSample, name: str) -> bool:
@@ -108,18 +111,20 @@ def choose_inputs(
     options: TableOptions, target_spec: TargetSpec, sample: TrainingSample, time: list[str], known_ahead: list[str]
 ) -> Inputs:
     """Chooses the columns that the model reads. Those `known_ahead` and the static ones are always among them."""
-    for key in ("targets", "inputs", "categories", "future_inputs"):
+    for key in ("targets", "inputs", "categories", "embed", "future_inputs"):
         for name in getattr(options, key) or ():
             sample.table.column(name, f"data.{key}")  # raises if there is none
     for name, key in options.columns_with_rules().items():
         sample.table.column(name, key)
     measured = _measured_columns(options, target_spec, sample, time, known_ahead)
-    inputs = Inputs(numeric=[], categories={}, blanks={})
-    for name in dict.fromkeys([*measured, *known_ahead, *options.static]):
+    inputs = Inputs(numeric=[], categories={}, embedded={}, blanks={})
+    for name in dict.fromkeys([*measured, *known_ahead, *options.static, *options.embed]):
         if _is_numeric(options, sample, name):
             inputs.numeric.append(name)
         elif levels := _training_levels(options, sample, name):
             inputs.categories[name] = levels
+            if name in options.embed:
+                inputs.embedded[name] = options.embed[name]
         else:
             continue
         if _blank_is_no_event(options, sample, name):

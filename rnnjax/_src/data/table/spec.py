@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.schema import Schema, TargetLayout, TargetSpec
-from rnnjax._src.data.source import SOURCES, Dataset, Query, Steps
+from rnnjax._src.data.source import SOURCES, Dataset, DataSpec, Query, Steps
 from rnnjax._src.data.table.options import TableOptions
 
 
@@ -41,9 +41,15 @@ class TableSpec(TableOptions):
         found = queries.TableQuery(self, schema, target_spec, source, names)
         return Query(examples=found.examples, as_array=found.as_array, as_frame=found.as_frame)
 
-    def steps(self, schema: Schema, chunk: object) -> Steps:
-        from rnnjax._src.data.table import queries
+    def as_table(self, given: object) -> tuple[DataSpec, object]:
+        return self, given
 
-        if queries.streams_as_table(schema, chunk):
-            return queries.stream_steps(self, schema, chunk)
+    def trained_window(self) -> int | None:
+        return None if self.carry else self.window
+
+    def steps(self, schema: Schema, chunk: object) -> Steps:
+        from rnnjax._src.data.table import chunks
+
+        if chunks.is_table(schema, chunk):
+            return chunks.read_chunk(self, schema, chunk)
         return super().steps(schema, chunk)

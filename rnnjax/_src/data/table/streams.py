@@ -59,13 +59,15 @@ def as_streams(
     series = panel.series_numbers()
     positions = panel.positions()
     lengths = np.maximum.reduceat(np.where(origins, positions + layout.horizon + 1, 0), panel.borders[:-1])
-    borders, first_steps = _lay_out(lengths, layout.window, MAX_HELD_OUT_STREAMS if held_out else 1)
+    if held_out:  # no chunk then holds two series, so that each can be scored apart
+        borders, first_steps = _lay_out(
+            ceil_div(lengths, layout.window) * layout.window, layout.window, MAX_HELD_OUT_STREAMS
+        )
+    else:
+        borders, first_steps = _lay_out(lengths, layout.window, 1)
     steps = first_steps[series] + positions
 
     columns = {**arrays, "first": positions == 0, "origin": origins}
-    if layout.season > 1 and layout.targets:
-        season_before = np.arange(panel.row_count) - np.minimum(positions, layout.season)
-        columns["season_ago"] = arrays["values"][:, list(layout.targets)][season_before]
     needed = positions < lengths[series]
     chunks = borders[-1]
     packed = {}

@@ -1,5 +1,7 @@
 """Makes the examples of each split from a panel: sliding windows, or with `carry` the chunks of streams."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,16 +9,17 @@ from jaxtyping import Bool, Int
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
-from rnnjax._src.data.batching.examples import Examples
+from rnnjax._src.data.batching.examples import Examples, SeriesIndex
 from rnnjax._src.data.labels import require_binary
 from rnnjax._src.data.preprocessing import as_weights
 from rnnjax._src.data.schema import Schema, TargetSpec
 from rnnjax._src.data.table.features import encode, value_columns
 from rnnjax._src.data.table.layout import WindowLayout
+from rnnjax._src.data.table.naive import naive_errors, seasons_ago, window_means
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.scales import series_scales
-from rnnjax._src.data.table.streams import as_streams, scored_origins
+from rnnjax._src.data.table.streams import Streams, as_streams, scored_origins
 
 
 class ScoredRows(NamedTuple):
@@ -48,19 +51,15 @@ def window_layout(options: TableOptions, schema: Schema, target_spec: TargetSpec
     targets: tuple[int, ...] = ()
     if labelled:
         targets = tuple(map(value_columns(schema, labelled).index, schema.targets))
-    season = 1
-    if options.carry and schema.horizon:
-        season = target_spec.season or schema.season or 1
     return WindowLayout(
         window=options.window,
         horizon=horizon,
         per_step=target_spec.per_step,
         inputs=len(schema.inputs),
-        levels=tuple(map(len, schema.categories.values())),
+        levels=tuple(0 if name in schema.embedded else len(levels) for name, levels in schema.categories.items()),
         targets=targets,
         future=tuple(schema.future_features),
         carried=options.carry,
-        season=season,
     )
 
 
@@ -101,43 +100,119 @@ def _weights(panel: Panel, name: str, observed: Bool[np.ndarray, "rows targets"]
     return {"weights": as_weights(weights, observed.any(1, keepdims=True), f"{table.origin}: column {name!r}")}
 
 
-def split_examples(
-    options: TableOptions, schema: Schema, target_spec: TargetSpec, panel: Panel, split_rows: dict[str, RowMask]
-) -> dict[str, Examples]:
-    """Encodes a panel, and makes the examples of each split from the rows that belong to it.
+def _require_counts(panel: Panel, name: str) -> None:
+    is_negative = panel.table.numbers(name, "data.targets") < 0
+    if is_negative.any():
+        raise DataError(
+            f"{panel.table.locate(is_negative.argmax())}: column {name!r} is negative, which a count cannot be. If "
+            "that marks a gap, name it in data.missing. Otherwise choose another task.loss."
+        )
+
+
+class EncodedTable:
+    """Encodes a panel with its targets, and makes examples of any of its rows.
 
     An example belongs where its targets lie. Its inputs may reach back into another split, since they are known by
     the time of its targets.
-    """
-    for name in schema.targets if target_spec.binary else ():
-        values = panel.table.numbers(name, "data.targets")
-        require_binary(values, ~np.isnan(values), f"{panel.table.origin}: column {name!r}")
-    scales = None
-    if schema.series_columns:
-        scales = series_scales(panel, schema, np.ones(panel.row_count, bool), options.window, scoring=True)
-    arrays = encode(panel, schema, scales, labelled=True)
-    if options.sample_weight is not None:
-        arrays |= _weights(panel, options.sample_weight, arrays["observed"])
-    scored = scored_rows(options, schema, target_spec)
-    layout = window_layout(options, schema, target_spec, labelled=True)
-    panel = panel.split_at_breaks()
-    _check_lengths(panel, scored.stop)
 
-    examples = {}
-    if options.carry:
-        for split, inside in split_rows.items():
-            if scales is not None:  # where a series is scaled by its own first window, that window must not be scored
-                inside = inside & (panel.positions() >= options.window)
-            origins = scored_origins(panel, inside, layout.horizon, target_spec.warmup)
-            examples[split] = as_streams(layout, arrays, panel, origins, held_out=split != "train").examples
-        return examples
-    starts = _window_starts(panel, arrays["observed"], scored, options.stride)
-    for split, inside in split_rows.items():
-        belongs = inside[starts + scored.first] & inside[starts + scored.stop - 1]
-        examples[split] = Examples(layout=layout, arrays=arrays, starts=starts[belongs])
-    return examples
+    Attributes:
+        panel: the rows.
+        arrays: the encoded rows, as `layout` describes them.
+        layout: how they become a batch.
+    """
+
+    def __init__(
+        self, options: TableOptions, schema: Schema, target_spec: TargetSpec, panel: Panel, train: RowMask
+    ) -> None:
+        for name in schema.targets if target_spec.binary else ():
+            values = panel.table.numbers(name, "data.targets")
+            require_binary(values, ~np.isnan(values), f"{panel.table.origin}: column {name!r}")
+        for name in schema.targets if target_spec.counts else ():
+            _require_counts(panel, name)
+        self.panel = panel
+        self._options = options
+        self._warmup = target_spec.warmup
+        self._scored = scored_rows(options, schema, target_spec)
+        self._stretches = panel.split_at_breaks()
+        self._scales = None
+        if schema.series_columns:
+            self._scales = series_scales(panel, schema, np.ones(panel.row_count, bool), options.window, scoring=True)
+
+        self.layout = window_layout(options, schema, target_spec, labelled=True)
+        self.arrays = encode(panel, schema, self._scales, labelled=True)
+        if options.sample_weight is not None:
+            self.arrays |= _weights(panel, options.sample_weight, self.arrays["observed"])
+        if schema.horizon:
+            self._add_naive_forecasts(schema, target_spec, train)
+        _check_lengths(self._stretches, self._scored.stop)
+
+    def _add_naive_forecasts(self, schema: Schema, target_spec: TargetSpec, train: RowMask) -> None:
+        seasons = target_spec.seasons_in(schema)
+        powers = (1, 2) if target_spec.counts else (1,)
+        self.arrays["naive_error"] = naive_errors(self.panel, schema, train, min(seasons, default=1), powers)
+        longest = self._stretches.lengths.max()
+        for season in seasons:
+            if season >= longest:
+                note(
+                    f"{self.panel.table.origin}: no series is longer than {season} steps, so no baseline repeats those."
+                )
+        self.layout = dataclasses.replace(self.layout, seasons=tuple(season for season in seasons if season < longest))
+        values = self.arrays["values"]
+        if self.layout.carried:
+            targets = values[:, list(self.layout.targets)]
+            self.arrays["window_mean"] = window_means(targets, self._stretches, self.layout.window)
+        if self.layout.seasons:
+            self.arrays["season_ago"] = seasons_ago(values, self.layout.targets, self._stretches, self.layout.seasons)
+
+    def examples_of(self, split_rows: Mapping[str, RowMask]) -> dict[str, Examples]:
+        """Makes the examples of each split from the rows that belong to it."""
+        if self.layout.carried:
+            return {
+                split: self._streams(self._stream_origins(inside), held_out=split != "train").examples
+                for split, inside in split_rows.items()
+            }
+        scored = self._scored
+        starts = _window_starts(self._stretches, self.arrays["observed"], scored, self._options.stride)
+        return {
+            split: self._windows(starts[inside[starts + scored.first] & inside[starts + scored.stop - 1]])
+            for split, inside in split_rows.items()
+        }
+
+    def origins(self) -> Int[np.ndarray, " origins"]:
+        """Returns every row from which a prediction can be scored. It is the last one that the model reads."""
+        if self.layout.carried:
+            return np.flatnonzero(self._stream_origins(np.ones(self.panel.row_count, bool)))
+        return _window_starts(self._stretches, self.arrays["observed"], self._scored, 1) + self.layout.window - 1
+
+    def examples_at(self, origins: Int[np.ndarray, " origins"]) -> tuple[Examples, Int[np.ndarray, " origins"]]:
+        """Returns examples that predict from these rows, and the place of each among all their predictions."""
+        window = self.layout.window
+        if self.layout.carried:
+            examples, steps = self._streams(np.isin(np.arange(self.panel.row_count), origins), held_out=True)
+            return examples, steps[origins]
+        predictions = window if self.layout.per_step else 1  # of one example, of which the last is wanted
+        return self._windows(origins - window + 1), (np.arange(len(origins)) + 1) * predictions - 1
+
+    def _stream_origins(self, inside: RowMask) -> RowMask:
+        if self._scales is not None:  # where a series is scaled by its own first window, that window must not be scored
+            inside = inside & (self._stretches.positions() >= self.layout.window)
+        return scored_origins(self._stretches, inside, self.layout.horizon, self._warmup)
+
+    def _windows(self, starts: Int[np.ndarray, " count"]) -> Examples:
+        series = self._index(self.panel.borders[:-1], self._options.stride)
+        return Examples(layout=self.layout, arrays=self.arrays, starts=starts, series=series)
+
+    def _streams(self, origins: RowMask, *, held_out: bool) -> Streams:
+        examples, steps = as_streams(self.layout, self.arrays, self._stretches, origins, held_out=held_out)
+        series = self._index(steps[self.panel.borders[:-1]], self.layout.window)
+        return Streams(dataclasses.replace(examples, series=series), steps)
+
+    def _index(self, first_rows: Int[np.ndarray, " series"], stride: int) -> SeriesIndex:
+        shared_rows = self.layout.horizon or self.layout.window
+        return SeriesIndex(first_rows=first_rows, keys=self.panel.series_keys(), reach=max(shared_rows / stride, 1))
 
 
 def held_out_examples(options: TableOptions, schema: Schema, target_spec: TargetSpec, panel: Panel) -> Examples:
     """Makes every example of a panel that is only scored, and not trained on."""
-    return split_examples(options, schema, target_spec, panel, {"test": np.ones(panel.row_count, bool)})["test"]
+    every_row = np.ones(panel.row_count, bool)
+    return EncodedTable(options, schema, target_spec, panel, ~every_row).examples_of({"test": every_row})["test"]

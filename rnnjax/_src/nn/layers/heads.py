@@ -1,5 +1,8 @@
 """Output heads for tasks that need more than a dense layer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -40,7 +43,7 @@ class FutureHead(nnx.Module):
         inputs: the width of the state.
         horizon: the number of steps ahead.
         known: the number of features that are known ahead.
-        each: the number of outputs for each step ahead.
+        outputs_per_step: the number of outputs for each step ahead.
     """
 
     HIDDEN = 64
@@ -59,3 +62,27 @@ class FutureHead(nnx.Module):
         hidden = jax.nn.gelu(self.state.apply(h, ctx)[:, :, None] + self.known.apply(future, ctx) + self.ahead[...])
         correction = self.direct.apply(future, ctx) + self.mixed.apply(hidden, ctx)
         return self.past.apply(h, ctx).reshape(correction.shape) + correction
+
+
+class LinearPathHead(nnx.Module):
+    """Adds a linear map of each target's own window to the forecast of another head. All targets share the map.
+
+    It starts at zero. Lai et al. (2018), "Modeling Long- and Short-Term Temporal Patterns with Deep Neural Networks".
+
+    Args:
+        inner: builds the other head from the width of the state.
+        window: the steps that the map reads.
+        horizon: the steps that it gives.
+    """
+
+    def __init__(
+        self, inputs: int, rngs: nnx.Rngs, *, inner: Callable[[int, nnx.Rngs], nnx.Module], window: int, horizon: int
+    ) -> None:
+        self.inner: Any = inner(inputs, rngs)
+        self.linear = nnx.Param(jnp.zeros((window, horizon), jnp.float32))
+
+    def __call__(
+        self, past: Float[Array, "batch window targets"], ctx: Context
+    ) -> Float[Array, "batch horizon targets"]:
+        """Returns the linear part alone."""
+        return matmul(past.swapaxes(1, 2), self.linear[...], ctx.dtype).swapaxes(1, 2)

@@ -1,0 +1,103 @@
+"""Streams that keep a sliding window of inputs in place of a recurrent state, and the choice between the two."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from rnnjax._src.api.streaming import Stream
+from rnnjax._src.base.errors import ConfigError
+from rnnjax._src.base.log import note
+from rnnjax._src.data.batching.examples import Batch
+from rnnjax._src.nn.model import ModelCarry
+from rnnjax._src.nn.network import Params
+from rnnjax._src.runtime.jax_scope import default_semantics
+from rnnjax._src.runtime.job import ModelBundle
+from rnnjax._src.tasks.latest import latest_output, latest_window
+
+
+def _why_not_carry(bundle: ModelBundle) -> str | None:
+    try:
+        bundle.network.require_causal("a carried state")
+    except ConfigError as error:
+        return str(error).removesuffix(".")
+    return bundle.task.why_not_carry()
+
+
+def sliding_window(bundle: ModelBundle, trained: int | None, asked: bool | int | None, *, carries: bool) -> int | None:
+    """Returns the steps of the sliding window of a stream or an export, or None if it has none.
+
+    Args:
+        bundle: the model.
+        trained: the window that it was trained on, if any.
+        asked: the user's `window` argument.
+        carries: whether sequences arrive in pieces, so that without a window the state is carried.
+    """
+    task = bundle.task
+    if asked is not None and (not isinstance(asked, numbers.Integral) or (int(asked) < 1 and asked is not False)):
+        raise ConfigError(f"window must be True, False or a number of steps, but is {asked!r}.")
+    if asked is True and trained is None:
+        raise ConfigError("window: this run was not trained on windows of a table. Give the number of steps.")
+    if asked is None and trained is not None:
+        reads_a_table = task.schema.series_columns or (carries and task.schema.future_features)
+        asked = bool(reads_a_table or task.fixed_window or (carries and _why_not_carry(bundle)))
+        if carries and not asked:
+            note(
+                f"the state is carried, but the model was trained on windows of {trained:,} steps, so after that many "
+                "its results drift from those of predict. For a sliding window, pass window=True or --window."
+            )
+
+    steps = trained if asked is True else int(asked or 0) or None
+    if task.fixed_window and steps != trained:
+        raise ConfigError(f"window: the model reads exactly {trained:,} steps. Leave the argument out.")
+    if steps and (task.schema.carried or task.stream_decoder(1, False)):
+        raise ConfigError(
+            "window: this model reads a sequence from its start, and has no window. Leave the argument out."
+        )
+    reason = _why_not_carry(bundle) if carries and steps is None and not task.why_not_stream() else None
+    if reason:
+        raise ConfigError(
+            f"this run cannot stream or export with a carried state: {reason}. Or ask for a sliding window."
+        )
+    return steps
+
+
+class SlidingStream(Stream):
+    """Keeps each row's latest inputs, and runs the model on them from its initial state at every call."""
+
+    _recent: np.ndarray  # the latest window of each row, which ends on the last step
+    _counts: np.ndarray  # how many of those steps each row has had
+
+    def __init__(self, *, window: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._window = window
+        self._compiled_window = jax.jit(self._on_window)
+
+    def _first_carry(self) -> ModelCarry:
+        self._recent = np.zeros((len(self._fresh), self._window, *self._held.shape[2:]), self._held.dtype)
+        self._counts = np.zeros(len(self._fresh), np.int32)
+        return {}
+
+    def _outputs(self, x: np.ndarray) -> np.ndarray:
+        self._counts[self._fresh] = 0
+        self._fresh[:] = False
+        if self._task.head_spec.pooling is not None:
+            return self._slide(x, first=0)
+        return np.concatenate([self._slide(x[:, step : step + 1], step) for step in range(x.shape[1])], axis=1)
+
+    def _slide(self, x: np.ndarray, first: int) -> np.ndarray:
+        """Moves the window over these steps of the chunk, and returns the output as of the last."""
+        window = self._window
+        self._recent = np.concatenate([self._recent, x], axis=1)[:, -window:]
+        self._counts = np.minimum(self._counts + x.shape[1], window)
+        x, lengths = self._recent, None
+        if (self._counts < window).any():
+            steps, lengths = latest_window(self._task, self._counts, window)
+            x = x[np.arange(len(x))[:, None], steps + (window - self._counts)[:, None]]
+        return np.asarray(self._compiled_window(self._params, x, lengths, self._beside_steps(first, 1)))
+
+    @default_semantics()
+    def _on_window(self, params: Params, x: Array, lengths: Array | None, beside: dict[str, Any]) -> Array:
+        return latest_output(self._task, self._network.bind(params), Batch(x, lengths, **beside), self._ctx)
