@@ -12,12 +12,13 @@ from rnnjax._src.base.files import write_output
 from rnnjax._src.base.log import held_notes
 from rnnjax._src.base.yaml_documents import parse_yaml
 from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.forecasts import patch_steps
 from rnnjax._src.cli.init.sequences import guess_sequences, guess_tsf, guess_wide, is_arff_of_sequences
 from rnnjax._src.cli.init.tables import guess_order, guess_table
 from rnnjax._src.cli.init.tagged import guess_tagged, is_tagged_text
 from rnnjax._src.config.defaults import data_type
 from rnnjax._src.config.overrides import apply_override
-from rnnjax._src.config.root import read_config
+from rnnjax._src.config.root import Config, read_config
 from rnnjax._src.data.readers.columns import Table
 from rnnjax._src.data.readers.delimited import Delimited
 from rnnjax._src.data.readers.files import files_of, has_suffix
@@ -30,7 +31,6 @@ from rnnjax._src.data.source import Dataset
 from rnnjax._src.data.table.reading import request_of
 from rnnjax._src.data.table.spec import TableSpec
 from rnnjax._src.data.table.times import find_time_columns
-from rnnjax._src.tasks.task import TaskSpec
 from rnnjax._src.training.job import build_job, prepare_data
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet", ".feather", ".arrow", ".jsonl", ".json", ".arff"}
@@ -64,7 +64,7 @@ def init(
         config = read_config(draft.document, (), None)
         draft.guess("task.type", config.task.type, "the usual task for such data")
         dataset = prepare_data(config, None)
-        _guess_training(draft, config.task, dataset)
+        _guess_training(draft, config, dataset)
         for override in overrides:
             apply_override(draft.document, override)
         text = draft.text()
@@ -238,24 +238,37 @@ def _reads_as_text(draft: Draft, target: str) -> bool:
     return False
 
 
-def _guess_training(draft: Draft, task: TaskSpec, dataset: Dataset) -> None:
+def _guess_training(draft: Draft, config: Config, dataset: Dataset) -> None:
     """Fills in the model, the optimizer and the length of training, from the task's starting values."""
     examples = len(dataset.splits["train"])
-    start = task.starting_values(examples, dataset.splits["train"].layout.span)
+    start = config.task.starting_values(examples, dataset.splits["train"].layout.span)
     layer: dict[str, object] = {"type": "gru", "size": start.size, "name": "encoder"}
     if draft.value("data.type") != "table":  # the examples are whole sequences, not windows on the past
         if start.bidirectional and not draft.value("data.next_step"):
             layer["bidirectional"] = True
         for key, (value, reason) in start.whole_sequence_keys.items():
             draft.guess(f"task.{key}", value, reason)
-    draft.guess("model", [layer], f"sized for {examples:,} training examples")
+    layers = [layer]
+    reason = f"sized for {examples:,} training examples"
+    is_forecast = draft.value("data.type") == "table" and draft.target_layout is TargetLayout.FUTURE
+    seasons = config.task.target_spec().seasons_in(dataset.schema)
+    patch = patch_steps(config.data.trained_window() or 1, seasons) if is_forecast else 1
+    if patch > 1:
+        layers.insert(
+            0, {"type": "conv1d", "size": start.size, "stride": patch, "activation": "relu", "name": "patches"}
+        )
+        reason += f", and reading the window in patches of {patch} steps"
+    draft.guess("model", layers, reason)
     learning_rate = 0.003 if start.size > 32 else 0.01
     draft.guess("optimizer", {"type": "adamw", "lr": learning_rate, "schedule": "cosine", "clip_norm": 1.0})
 
     thirty_epochs = round(30 * examples / start.batch_size, -2)
     steps = int(min(max(thirty_epochs, 500), start.most_steps))
-    train = {"batch_size": start.batch_size, "steps": steps, "eval_every": steps // 20}
-    if "val" in dataset.splits:
-        draft.guess("train", train | {"patience": 6}, "it stops early once validation no longer improves")
-    else:
+    train: dict[str, object] = {"batch_size": start.batch_size, "steps": steps, "eval_every": steps // 20}
+    if "val" not in dataset.splits:
         draft.guess("train", train)
+    elif is_forecast:
+        reason = "it stops early once validation no longer improves, and then trains again on all rows"
+        draft.guess("train", train | {"patience": 6, "refit": True}, reason)
+    else:
+        draft.guess("train", train | {"patience": 6}, "it stops early once validation no longer improves")

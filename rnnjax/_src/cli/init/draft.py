@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from rnnjax._src.base.log import printable
+from rnnjax._src.base.spec import as_list
 from rnnjax._src.data.schema import TargetLayout
 from rnnjax._src.tasks.task import TASKS
 
@@ -47,6 +48,14 @@ class Draft:
         """The layout of the targets, if a task has been chosen. Reading the config reports an unknown task."""
         spec = TASKS.classes.get(str(self.value("task.type")))
         return spec.target_layout if spec else None
+
+    @property
+    def id_columns(self) -> list[str]:
+        """The columns that tell series apart, as `TableOptions.id_columns` has them."""
+        series = self.value("data.series")
+        if series is None:
+            series = self.value("data.group")
+        return [] if series is None else [str(name) for name in as_list(series)]
 
     def guess(self, key: str, value: object, reason: str = "") -> None:
         """Sets a key, unless the user or an earlier guess has set it."""

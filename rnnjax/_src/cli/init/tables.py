@@ -1,6 +1,5 @@
 """Guesses a table's time, series, task, window and split. The guesses rest on the rows that will be trained on."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -13,37 +12,34 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import held_notes
 from rnnjax._src.base.spec import as_list
 from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.forecasts import USUAL_WINDOW, guess_forecast
+from rnnjax._src.cli.init.splits import (
+    LEAST_TRAINING_SHARE,
+    guess_group,
+    guess_split,
+    held_out_share,
+    holds_out_whole_series,
+    usual_length,
+)
 from rnnjax._src.data.readers.columns import LINES_PER_FILE, Table, cells_of
 from rnnjax._src.data.readers.grid import folded
 from rnnjax._src.data.readers.numerals import Numerals
 from rnnjax._src.data.readers.table import FILE_COLUMN
 from rnnjax._src.data.schema import TargetLayout
-from rnnjax._src.data.table.calendar import find_frequency, season_of
-from rnnjax._src.data.table.covariates import choose_cycles
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Ordering, Panel, RowMask, order_rows
 from rnnjax._src.data.table.screening import TrainingSample
 from rnnjax._src.data.table.time_parsing import read_times
 from rnnjax._src.data.table.times import find_time_columns, note_possible_times, time_counters
-from rnnjax._src.data.table.timetable import fit_timetable, season_of_timetable
 
 _LABEL_WORDS = ("label", "class", "category", "activity", "state", "status")
 _MIN_ROWS = 12  # of the longest series
-_LEAST_TRAINING_SHARE = 0.6  # no guessed split trains on less
+_MOST_ONE_HOT_LEVELS = 20
+_ROWS_FOR_A_LEVEL = 10  # on average, or a column is an id or a remark
 _MOST_COMBINED_COLUMNS = 8  # among which an id of several columns is looked for
-_USUAL_WINDOW = 32
-_MAX_SEASONAL_WINDOW = 300
 # Shares of the rows whose time is also that of an earlier row.
 _MANY_REPEATS = 0.2
 _FEW_REPEATS = 0.02
-# A level wanders when the correlation of each value with the one before is above these.
-_WANDERING_TARGET = 0.9
-_WANDERING_INPUT = 0.98
-
-
-def _id_columns(draft: Draft) -> list[str]:
-    series = draft.value("data.series")
-    return [] if series is None else [str(name) for name in as_list(series)]
 
 
 def _one_or_list(names: list[str]) -> str | list[str]:
@@ -102,14 +98,14 @@ def _guess_time(draft: Draft, table: Table, targets: list[str]) -> list[str]:
     given = draft.value("data.time")
     if given is not None:
         return [str(name) for name in as_list(given)]
-    series = _id_columns(draft)
+    series = draft.id_columns
     time = find_time_columns(table, [*targets, *series], series)
     if not time and not series:  # a counter that restarts for each series shows itself only once they are known
         counters = time_counters(table, targets)
         for name in counters:
             trial = copy.deepcopy(draft)
             _guess_series(trial, table, pd.Index(table.frame[name]), [*counters, *targets])
-            series = _id_columns(trial)
+            series = trial.id_columns
             time = find_time_columns(table, [*targets, *series], series)
             if time:
                 break
@@ -118,7 +114,7 @@ def _guess_time(draft: Draft, table: Table, targets: list[str]) -> list[str]:
     if time:
         draft.guess("data.time", _one_or_list(time), "it orders the rows")
     else:
-        note_possible_times(table, [*targets, *_id_columns(draft)], _id_columns(draft))
+        note_possible_times(table, [*targets, *draft.id_columns], draft.id_columns)
         draft.guess("data.time", [], "no column holds times, so rows are taken in the file's order")
     return time
 
@@ -129,23 +125,19 @@ def guess_order(draft: Draft, table: Table, targets: list[str]) -> Panel:
     if time:
         with held_notes():
             times, _ = read_times(table, time, draft.value("data.time_format"))
-        if not _id_columns(draft):
+        if not draft.id_columns:
             _guess_series(draft, table, times, [*time, *targets])
-        ids = [table.column(name, "data.series") for name in _id_columns(draft)]
+        ids = [table.column(name, "data.series") for name in draft.id_columns]
         repeated = pd.MultiIndex.from_arrays([*ids, times]).duplicated()
         if 0 < repeated.mean() < _FEW_REPEATS:
             draft.guess("data.duplicates", "all", f"{repeated.sum():,} times repeat; rows that differ are all kept")
     ordering = Ordering(
         time=time,
-        series=_id_columns(draft),
+        series=draft.id_columns,
         time_format=draft.value("data.time_format"),
         duplicates=draft.value("data.duplicates") or "error",
     )
     return order_rows(table, ordering)
-
-
-def _usual_length(panel: Panel) -> int:
-    return int(np.median(panel.lengths))
 
 
 def _with_rules(draft: Draft, table: Table) -> Table:
@@ -216,96 +208,32 @@ def _likeliest_task(panel: Panel, targets: list[str]) -> tuple[str, str]:
     return "forecast", "the target is a number; to estimate it from other columns, use regression"
 
 
-def _holds_out_whole_series(draft: Draft) -> bool:
-    return draft.value("data.split_by") == "series"
-
-
-def _held_out_share(panel: Panel) -> float:
-    """Returns the share of validation, and that of the test: less of a longer table, and about 100,000 rows at most."""
-    if _usual_length(panel) < 60:
-        return 0.2
-    if _usual_length(panel) < 2000:
-        return 0.15
-    if panel.row_count < 10**6:
-        return 0.1
-    return max(round(10**5 / panel.row_count, 3), 0.001)
-
-
-def _guess_split(draft: Draft, panel: Panel) -> None:
-    if panel.series_count >= 20 and _usual_length(panel) < 400 and not isinstance(panel.times, pd.DatetimeIndex):
-        draft.guess("data.split_by", "series", "these are many short series with no common calendar")
-    share = _held_out_share(panel)
-    method = "whole series" if _holds_out_whole_series(draft) else "oldest first"
-    draft.guess("data.split", [round(1 - 2 * share, 3), share, share], f"train, validation and test, {method}")
-
-
-def _guess_horizon_and_window(draft: Draft, rows: int, season: int | None) -> None:
-    """Looks one season ahead and a few seasons back, as far as series of so many `rows` allow."""
-    if season and (5 * season > rows or season > _MAX_SEASONAL_WINDOW):
-        season = None
-    horizon = max(min(season or 10, rows // 12, 48), 1)
-    if horizon == season:
-        draft.guess("task.horizon", horizon, "one season ahead")
-    else:
-        draft.guess("task.horizon", horizon, f"modest for {rows:,} rows")
-    horizon = draft.value("task.horizon")  # the user may have set another
-
-    window = _USUAL_WINDOW
-    if season:
-        wanted_seasons = max(28 // season, 2)
-        most_seasons = max(min(rows // (6 * season), _MAX_SEASONAL_WINDOW // season), 1)
-        window = season * min(wanted_seasons, most_seasons)
-    longest = min(rows // 4, int(_LEAST_TRAINING_SHARE * rows) - horizon)
-    window = max(min(max(window, horizon), longest), 2)
-    if season and window % season == 0:
-        draft.guess("data.window", window, f"{window // season} x the season of {season} steps")
-    else:
-        draft.guess("data.window", window, "no season that fits was found")
-
-
-def _wanders(panel: Panel, name: str, train: RowMask, threshold: float) -> bool:
-    """Tells whether a column's level drifts like a random walk's, so that new values may leave the training range."""
-    values = pd.Series(np.where(train, panel.table.numbers(name, "data.inputs"), np.nan)[: 10**6])
-    return values.nunique() > 3 and values.autocorr() > threshold
-
-
-def _guess_relative(draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]) -> None:
-    """Has the model predict changes if every target wanders, and then leaves out the inputs that wander too."""
-    if not all(_wanders(panel, name, train, _WANDERING_TARGET) for name in targets):
-        return
-    draft.guess("task.relative", True, "the level wanders, so the model predicts the change from the last value")
-    numeric = [name for name in inputs if name not in targets and panel.table.numeric_share(name) == 1]
-    wandering = [name for name in numeric if _wanders(panel, name, train, _WANDERING_INPUT)]
-    if wandering:
-        kept = [name for name in dict.fromkeys([*targets, *inputs]) if name not in wandering]
-        draft.guess("data.inputs", kept, f"without {', '.join(map(repr, wandering[:8]))}, whose level wanders too")
-
-
-def _differ_in_size(panel: Panel, train: RowMask, target: str) -> bool:
-    values = pd.Series(panel.table.numbers(target, "data.targets")[train])
-    spreads = values.groupby(panel.series_numbers()[train]).std()
-    return spreads.quantile(0.9) > 5 * spreads.quantile(0.1) > 0
-
-
-def _guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]) -> None:
-    frequency = find_frequency(panel.longest_times())
-    season = season_of_timetable(fit_timetable(panel.longest_times())) or season_of(frequency)
-    _guess_horizon_and_window(draft, _usual_length(panel), season)
-    _guess_relative(draft, panel, train, targets, inputs)
-    if frequency != "B":
-        with contextlib.suppress(DataError):  # there are no dates, or no cycle repeats
-            draft.guess("data.calendar", choose_cycles(True, panel, train), "these cycles repeat in the training rows")
-    if panel.series_count > 1 and draft.value("data.split_by") is None and _differ_in_size(panel, train, targets[0]):
-        draft.guess("data.scale_by", "series", "the series differ widely in size")
-
-
 def _guess_window(draft: Draft, panel: Panel) -> None:
     """Guesses the window of a task whose targets lie inside it."""
-    rows = _usual_length(panel)
-    window = min(_USUAL_WINDOW, rows // 4, int(panel.lengths.min()))
-    if draft.value("task.per_step") and not _holds_out_whole_series(draft):  # all its rows must fit into each split
-        window = min(window, int(_held_out_share(panel) * rows) - 1)
+    rows = usual_length(panel)
+    window = min(USUAL_WINDOW, rows // 4, int(panel.lengths.min()))
+    if draft.value("task.per_step") and not holds_out_whole_series(draft):  # all its rows must fit into each split
+        window = min(window, int(held_out_share(panel) * rows) - 1)
     draft.guess("data.window", max(window, 2), "the rows that the model reads")
+
+
+def _guess_embeddings(draft: Draft, sample: TrainingSample, names: list[str]) -> None:
+    """Embeds the categories that have too many values for a feature each, if those recur often enough to be learnt."""
+    declared = [str(name) for key in ("categories", "static") for name in as_list(draft.value(f"data.{key}") or [])]
+    known_ahead = as_list(draft.value("data.future_inputs") or [])
+    sizes = {}
+    for name in dict.fromkeys([*names, *declared]):
+        if name in known_ahead or name not in sample.table.frame:
+            continue
+        is_number = sample.table.numeric_share(name) >= 0.5 and name not in draft.id_columns
+        if is_number and name not in map(str, as_list(draft.value("data.categories") or [])):
+            continue
+        codes, _, present = sample.table.categories(name)
+        levels = len(np.unique(codes[present]))
+        if levels > _MOST_ONE_HOT_LEVELS and present.sum() >= _ROWS_FOR_A_LEVEL * levels:
+            sizes[name] = min(round(2 * levels**0.25) * 2, 32)
+    if sizes:
+        draft.guess("data.embed", sizes, "these categories have too many values for one feature each")
 
 
 def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
@@ -314,8 +242,8 @@ def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
         raise DataError(
             f"{panel.table.origin}: a series needs {_MIN_ROWS} rows to learn from, but has {panel.lengths.max()}."
         )
-    train = panel.positions() < np.repeat(_LEAST_TRAINING_SHARE * panel.lengths, panel.lengths)
-    keys = [*map(str, as_list(draft.value("data.time"))), *_id_columns(draft)]
+    train = panel.positions() < np.repeat(LEAST_TRAINING_SHARE * panel.lengths, panel.lengths)
+    keys = [*map(str, as_list(draft.value("data.time"))), *draft.id_columns]
     free = [name for name in panel.table.frame if name not in keys]
     sample = _guess_cells(draft, panel, train, free)
     panel = sample.panel
@@ -324,9 +252,14 @@ def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
     draft.guess("task.type", task, reason)
     if len(targets) > 1 and draft.target_layout is TargetLayout.LABELS:
         draft.guess("task.multi_label", True, "there are several columns of labels")
-    _guess_split(draft, panel)
+    inputs = [name for name in free if not sample.why_useless(name)]
     if draft.target_layout is TargetLayout.FUTURE:
-        inputs = [name for name in free if not sample.why_useless(name)]
-        _guess_forecast(draft, panel, train, targets, inputs)
+        guess_forecast(draft, panel, train, targets, inputs)
     else:
+        if draft.target_layout is TargetLayout.LABELS:
+            guess_group(draft, panel, targets, free)
+        guess_split(draft, panel)
         _guess_window(draft, panel)
+    listed = draft.value("data.inputs")
+    read = inputs if listed is None else [str(name) for name in as_list(listed)]
+    _guess_embeddings(draft, sample, [name for name in read if name not in (*targets, draft.value("data.group"))])

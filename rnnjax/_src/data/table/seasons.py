@@ -74,7 +74,12 @@ def _clearest_period(sample: Sequence[Series], longest: int, found: Sequence[int
     """Returns the period with the strongest evidence, if that is more than chance would give."""
     peaks = {*_autocorrelation_peaks(sample, longest), *_autocorrelation_peaks(list(map(np.diff, sample)), longest)}
     beside_peaks = {peak + shift for peak in peaks for shift in (-2, -1, 1, 2) if peak > 15 * abs(shift)}
-    candidates = sorted({*peaks, *beside_peaks, *_USUAL_PERIODS} - set(found))
+    # What is left of a season whose shape changes looks like a period close to it.
+    candidates = [
+        period
+        for period in sorted({*peaks, *beside_peaks, *_USUAL_PERIODS})
+        if all(max(period, other) >= 2 * min(period, other) for other in found)
+    ]
     evidence = {period: _f_ratio(sample, period) for period in candidates if period <= longest}
     likely = [period for period in evidence if evidence[period] > _ratio_by_chance(period, len(sample))]
     return max(likely, key=lambda period: evidence[period] * (1.25 if period in _USUAL_PERIODS else 1), default=None)

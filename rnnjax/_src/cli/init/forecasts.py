@@ -1,0 +1,201 @@
+"""Guesses the settings of a forecast from its training rows: seasons, window, scaling, loss and patches."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from rnnjax._src.base.errors import DataError
+from rnnjax._src.base.spec import as_list
+from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.splits import LEAST_TRAINING_SHARE, guess_split, holds_out_whole_series, usual_length
+from rnnjax._src.data.table.calendar import find_frequency, season_of
+from rnnjax._src.data.table.covariates import choose_cycles
+from rnnjax._src.data.table.panel import Panel, RowMask
+from rnnjax._src.data.table.seasons import Series, find_seasons, sampled_series
+from rnnjax._src.data.table.timetable import fit_timetable, season_of_timetable
+
+USUAL_WINDOW = 32
+_LONGEST_SHORT_SEASON = 300  # of which a window holds two or more
+_LONGEST_WINDOW = 1400
+_LONGEST_UNPATCHED = 72
+_MANY_SERIES = 5
+_MANY_TARGETS = 3
+# A level drifts when values a horizon apart, or for an input one step apart, are correlated above these.
+_DRIFTING_TARGET = 0.8
+_DRIFTING_INPUT = 0.98
+
+
+def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]) -> None:
+    """Guesses the keys of `data` and `task` that a forecast has. `inputs` are the columns that tell something."""
+    samples = [sampled_series(panel, name, train) for name in targets[:10]]
+    frequency = find_frequency(panel.longest_times())
+    of_calendar = season_of_timetable(fit_timetable(panel.longest_times())) or season_of(frequency)
+    seasons = _guess_seasons(draft, samples[0], of_calendar)
+    horizon = _guess_horizon(draft, usual_length(panel), of_calendar or min(seasons, default=None))
+    guess_split(draft, panel, horizon)
+    # One series has too few examples to learn from a long window of many columns.
+    reads_only_targets = set(inputs) <= set(targets)
+    in_window = seasons if reads_only_targets or panel.series_count >= _MANY_SERIES else seasons[:1]
+    window = _guess_window(draft, panel, horizon, in_window, of_calendar)
+    if frequency != "B":
+        with contextlib.suppress(DataError):  # there are no dates, or no cycle repeats
+            draft.guess("data.calendar", choose_cycles(True, panel, train), "these cycles repeat in the training rows")
+
+    columns = (panel.table.numbers(name, "data.targets") for name in targets)
+    never_negative = not any((values < 0).any() for values in columns)
+    is_many = panel.series_count >= _MANY_SERIES or _differ_in_size(samples[0])
+    are_counts = never_negative and all(map(_are_counts, samples)) and _guess_count_loss(draft, samples[0], seasons)
+    if never_negative and not are_counts:
+        draft.guess("task.non_negative", True, "no value is negative, so no forecast will be")
+    if panel.series_count > 1 and not are_counts:
+        if is_many and draft.value("data.scale") in (None, True):
+            draft.guess("data.scale_by", "series", "each series then weighs alike in the loss")
+        if not draft.value("task.quantiles"):
+            draft.guess("task.loss", "mae", "many series are judged by MASE, which is an absolute error")
+
+    listed = draft.value("data.inputs")
+    if draft.value("data.carry") or (listed is not None and not set(targets) <= set(map(str, as_list(listed)))):
+        return  # the rest reads the targets' own past in a window
+    is_seasonal = any(season <= window for season in seasons)
+    drifts = all(_drifts(sample, horizon) for sample in samples)
+    if is_many or (drifts and (is_seasonal or are_counts)):
+        in_proportion = (
+            never_negative and not are_counts and all(_in_proportion(each, window, is_many) for each in samples)
+        )
+        _guess_normalise(draft, in_proportion)
+    elif drifts:
+        draft.guess("task.relative", True, "the level drifts, so the model predicts the change from the last value")
+    if drifts and not is_many:
+        _leave_out_drifting_inputs(draft, panel, train, targets, inputs)
+    if is_seasonal or (is_many and not are_counts):
+        draft.guess("task.linear", True, "a linear map of the window gives the model seasons and trends to start from")
+    if len(targets) >= _MANY_TARGETS and reads_only_targets:
+        draft.guess("task.per_column", True, "each target is then an example of its own")
+
+
+def _guess_seasons(draft: Draft, sample: Sequence[Series], of_calendar: int | None) -> list[int]:
+    """Returns the seasons that the data has. The config names them if they are not just the calendar's."""
+    given = draft.value("task.season")
+    if given is not None:
+        return [season for season in as_list(given) if isinstance(season, int) and season > 1]
+    seasons = find_seasons(sample)
+    if seasons and seasons != [of_calendar]:
+        draft.guess("task.season", seasons if len(seasons) > 1 else seasons[0], "the values repeat after so many steps")
+    return seasons
+
+
+def _guess_horizon(draft: Draft, rows: int, season: int | None) -> int:
+    """Looks one season ahead, as far as series of so many `rows` allow."""
+    if season and (5 * season > rows or season > _LONGEST_SHORT_SEASON):
+        season = None
+    horizon = max(min(season or 10, rows // 12, 48), 1)
+    draft.guess("task.horizon", horizon, "one season ahead" if horizon == season else f"modest for {rows:,} rows")
+    chosen = draft.value("task.horizon")  # the user may have set another
+    return chosen if isinstance(chosen, int) else horizon
+
+
+def _guess_window(draft: Draft, panel: Panel, horizon: int, seasons: list[int], of_calendar: int | None) -> int:
+    """Looks back a few short seasons or two long ones, but leaves the shorter series enough windows to train on."""
+    rows = int(np.quantile(panel.lengths, 0.25))
+    training_rows = rows if holds_out_whole_series(draft) else int(LEAST_TRAINING_SHARE * rows)
+    longest = training_rows - horizon
+    if panel.series_count >= _MANY_SERIES:
+        longest = min(int(0.6 * longest), _LONGEST_WINDOW)
+    else:
+        longest = min(longest, rows // 4, _LONGEST_WINDOW)
+
+    usable = [season for season in [*seasons, of_calendar] if season and season <= min(longest, _LONGEST_SHORT_SEASON)]
+    if not usable:
+        window = max(min(max(USUAL_WINDOW, 2 * horizon), longest), 2)
+        draft.guess("data.window", window, "no season that fits was found")
+    else:
+        season = usable[0]
+        wanted = max(28 // season * season, 2 * season, 2 * horizon)
+        if len(seasons) > 1 and seasons[0] == season and seasons[1] + season <= longest:
+            wanted = max(wanted, 2 * seasons[1])
+        cycles = max(min(wanted, longest) // season, 1)
+        draft.guess("data.window", cycles * season, f"{cycles} x the season of {season} steps")
+    chosen = draft.value("data.window")
+    return chosen if isinstance(chosen, int) else USUAL_WINDOW
+
+
+def _are_counts(sample: Sequence[Series]) -> bool:
+    """Tells whether values are whole numbers, and so small or so often 0 that being whole matters."""
+    if not sample:
+        return False
+    values = np.concatenate(sample)
+    is_whole = (values % 1 == 0).mean() > 0.9  # gaps have been interpolated
+    return bool(is_whole and values.max() > 0 and ((values == 0).mean() >= 0.1 or np.median(values) < 10))
+
+
+def _guess_count_loss(draft: Draft, sample: Sequence[Series], seasons: list[int]) -> bool:
+    """Chooses a likelihood for counts, unless the user's own keys rule that out. Says whether the loss is one."""
+    if draft.value("task.relative") or draft.value("data.scale_by") == "series":
+        return False
+    lag = min(seasons, default=1)
+    changes = [series[lag:] - series[:-lag] for series in sample]
+    # A Poisson count's variance is its mean, so a difference of two has twice that.
+    dispersion = np.square(np.concatenate(changes)).mean() / (2 * np.concatenate(sample).mean())
+    if dispersion > 1.3:
+        draft.guess("task.loss", "negative_binomial", "the values are counts that vary more than Poisson counts would")
+    else:
+        draft.guess("task.loss", "poisson", "the values are small counts")
+    return draft.value("task.loss") in ("poisson", "negative_binomial")
+
+
+def _differ_in_size(sample: Sequence[Series]) -> bool:
+    spreads = [series.std() for series in sample]
+    return bool(spreads) and bool(np.quantile(spreads, 0.9) > 5 * np.quantile(spreads, 0.1) > 0)
+
+
+def _drifts(sample: Sequence[Series], lag: int, threshold: float = _DRIFTING_TARGET) -> bool:
+    """Tells whether the level of most series moves like a trend or a random walk, and so may leave its range."""
+    varying = [series for series in sample if len(series) > lag + 2 and len(np.unique(series)) > 3]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return bool(varying) and np.mean([pd.Series(series).autocorr(lag) > threshold for series in varying]) > 0.5
+
+
+def _in_proportion(sample: Sequence[Series], window: int, is_many: bool) -> bool:
+    """Tells whether values are positive and best compared by their ratios.
+
+    Among many series that is the rule. A single one must show that it varies more where its level is higher.
+    """
+    if not sample or (np.concatenate(sample) == 0).mean() > 0.01:
+        return False
+    if is_many:
+        return True
+    windows = np.concatenate([series[: len(series) // window * window].reshape(-1, window) for series in sample])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return len(windows) > 2 and pd.Series(windows.mean(1)).corr(pd.Series(windows.std(1))) > 0.8
+
+
+def _guess_normalise(draft: Draft, in_proportion: bool) -> None:
+    if in_proportion:
+        draft.guess("task.normalise", "log", "the values are positive, so each window is read by its own ratios")
+    else:
+        draft.guess("task.normalise", True, "levels differ, so each window is put on a scale of its own")
+
+
+def _leave_out_drifting_inputs(
+    draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]
+) -> None:
+    """Only the targets are taken off their level, so an input that drifts would leave the range of training."""
+    numeric = [name for name in inputs if name not in targets and panel.table.numeric_share(name) == 1]
+    drifting = [name for name in numeric if _drifts(sampled_series(panel, name, train), 1, _DRIFTING_INPUT)]
+    if drifting:
+        kept = [name for name in dict.fromkeys([*targets, *inputs]) if name not in drifting]
+        draft.guess("data.inputs", kept, f"without {', '.join(map(repr, drifting[:8]))}, whose level drifts too")
+
+
+def patch_steps(window: int, seasons: Sequence[int]) -> int:
+    """Returns how many steps of a window become one step of the recurrent layer, which is 1 in a short window.
+
+    A patch divides the window, into about 14. One that is a season or a part of one is preferred.
+    """
+    if window <= _LONGEST_UNPATCHED:
+        return 1
+    divisors = [steps for steps in range(1, window // 6 + 1) if window % steps == 0]
+    in_phase = [steps for steps in divisors if steps > 1 and any(season % steps == 0 for season in seasons[:1])]
+    return min(in_phase or divisors, key=lambda steps: abs(np.log(window / steps / 14)))
