@@ -11,6 +11,7 @@ python scripts/bench.py fused many halving resumed    # docs/sweeps.md
 python scripts/bench.py streaming                # docs/export.md
 python scripts/bench.py language                 # docs/text.md
 python scripts/bench.py transcription            # docs/labels.md
+python scripts/bench.py m4 series                # docs/forecasting.md, after scripts/fetch_data.py
 python scripts/bench.py causes                   # docs/troubleshooting.md
 """
 
@@ -27,6 +28,7 @@ from typing import Any, NamedTuple
 from benchmark import (
     causes,
     cells,
+    forecasts,
     language_model,
     large_data,
     matrix_cells,
@@ -261,6 +263,8 @@ PARTS: dict[str, Callable[[argparse.Namespace], object]] = {
     "language": language_model.language,
     "transcription": transcription.transcription,
     "accuracy": accuracy,
+    "m4": forecasts.m4,
+    "series": forecasts.series,
     "corpus": corpus,
     "images": images,
     "table": table,
@@ -296,6 +300,9 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--peer-trials", type=int, default=sweeps.TRIALS, help="for fused; fewer are scaled up")
     parser.add_argument("--sweep-seconds", type=float, default=35, help="for resumed: about how long a sweep trains")
     parser.add_argument("--causes", nargs="+", default=list(causes.CAUSES), choices=causes.CAUSES, metavar="CAUSE")
+    parser.add_argument(
+        "--forecast-python", default=sys.executable, help="for series: a Python with statsforecast and neuralforecast"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a sample")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))

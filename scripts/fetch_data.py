@@ -8,6 +8,7 @@ The data belongs to its makers, who are named below and in each config.
 """
 
 import argparse
+import csv
 import hashlib
 import io
 import pickletools
@@ -79,6 +80,32 @@ RECORDINGS_SHA256 = "7dfccae1a83f8c39cd24d9b37fdfcd9ffc5859595c7fd63a54a4d7474aa
 CMUDICT = Remote(
     "cmusphinx/cmudict/0f8072f814/cmudict.dict", "81917843c7f44ce2b094ac63873c2c7a4cf802040792c455ba3ca406891c3d22"
 )
+_M4 = "Mcompetitions/M4-methods/6c1067e5a5/Dataset/"
+M4_HOURLY = {
+    "train": Remote(_M4 + "Train/Hourly-train.csv", "ea59b7783573c49077a835ab6465c7d66f1474783360f310988a9a737fbca62f"),
+    "test": Remote(_M4 + "Test/Hourly-test.csv", "71a57fccb15e534d973626ada4fb87febf789e9317715b7cc6dd3b5f90db6f42"),
+}
+_BROWNLEE = "jbrownlee/Datasets/d20fcb6402/"
+SINGLE_SERIES = (
+    Remote(_BROWNLEE + "airline-passengers.csv", "8cb51be753a718d9be5d76d7e238cc224792754676adc21faa59e954b0201621"),
+    Remote(
+        _BROWNLEE + "daily-min-temperatures.csv", "8b9de63ed6789492bf497625e7f9beb96a63d367b4b0a21754006f749fa5e5da"
+    ),
+    Remote(_BROWNLEE + "pollution.csv", "892e9559205d16d32623135c127a3951c12e46ea1e0b3093e107ce89a9fd60e2"),
+    Remote(
+        "giamuhammad/neuralnet_optimization_based_on_ga/732172ccfc/AirQualityUCI/AirQualityUCI.csv",
+        "edcba3469f7e4a13c4897b64f412ebc06914a55c86ffb9af03ad0fa9d0858722",
+    ),
+    Remote(
+        "SudharshanShanmugasundaram/Predicting-Google-Stock-Prices/9cb0e1b121/Google_Stock_Price_Train.csv",
+        "5ad23e204749f4a8a60b9a3d278f0dd735154a93b13d64fc9b7616dafe3f4229",
+    ),
+    Remote(
+        "shivenpatro/Time-Series-and-Forecasting/ba058793b2/data/AAPL_stock_data.csv",
+        "277ccb18a4830f04df0e2cc2468ae549dce4fdc5b97247ce77007767116ed088",
+    ),
+    ETTH1,
+)
 MNIST1D = Remote("greydanus/mnist1d/7878d96082/mnist1d_data.pkl", None)
 MNIST1D_COUNTS = {"train": 4000, "test": 1000}
 # Of x as float32 and y as int64, train then test.
@@ -117,6 +144,25 @@ def local(folder: Path) -> Getter:
 def etth1(get: Getter, folder: Path | None) -> Files:
     """Gets ETTh1, by Zhou et al. (CC BY-ND 4.0)."""
     return {"ETTh1.csv": get(ETTH1)}
+
+
+def m4_hourly(get: Getter, folder: Path | None) -> Files:
+    """Gets the hourly series of M4, by Makridakis, Spiliotis and Assimakopoulos, as tables of unique_id, ds and y."""
+    files = {}
+    lengths: dict[str, int] = {}  # the test's hours go on from those of training
+    for split, remote in M4_HOURLY.items():
+        lines = ["unique_id,ds,y\n"]
+        for name, *cells in list(csv.reader(get(remote).decode().splitlines()))[1:]:
+            values = [cell for cell in cells if cell]
+            lines += [f"{name},{hour},{value}\n" for hour, value in enumerate(values, lengths.get(name, 0) + 1)]
+            lengths[name] = len(values)
+        files[f"m4_hourly_{split}.csv"] = "".join(lines).encode()
+    return files
+
+
+def single_series(get: Getter, folder: Path | None) -> Files:
+    """Gets seven tables of one series each, as they were published. docs/data.md names their makers."""
+    return {Path(remote.location).name: get(remote) for remote in SINGLE_SERIES}
 
 
 def japanese_vowels(get: Getter, folder: Path | None) -> Files:
@@ -253,7 +299,20 @@ def g2p(get: Getter, folder: Path | None) -> Files:
 
 DATASETS = {
     fetch.__name__: fetch
-    for fetch in (etth1, japanese_vowels, mnist1d, cmapss, shakespeare, ptb, g2p, conll2000, jsb, digits)
+    for fetch in (
+        etth1,
+        m4_hourly,
+        single_series,
+        japanese_vowels,
+        mnist1d,
+        cmapss,
+        shakespeare,
+        ptb,
+        g2p,
+        conll2000,
+        jsb,
+        digits,
+    )
 }
 
 

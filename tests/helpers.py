@@ -33,6 +33,13 @@ def hourly(rows=200, seed=0):
     )
 
 
+def shops(count=3, rows=120, seed=0):
+    """Hourly series whose sizes differ tenfold from one to the next, three sizes in turn."""
+    frames = [hourly(rows, seed + number).assign(shop=f"s{number}") for number in range(count)]
+    sized = (frame.assign(load=frame["load"] * 10 ** (number % 3)) for number, frame in enumerate(frames))
+    return pd.concat(sized, ignore_index=True)
+
+
 def sentences(count, seed=0, words=("red", "green", "blue", "cat", "dog", "runs"), most=6):
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(words, rng.integers(1, most + 1))) for _ in range(count)]

@@ -52,13 +52,16 @@ def untidy(tmp_path_factory):
     with contextlib.chdir(folder):
         frame[::-1].to_csv("a.csv", sep=";", decimal=",", index=False)
         guesses = printed_by("init", "a.csv", "--target", HOSTILE.upper())
-        summary = printed_by("train", "a.yaml", "train.steps=30", "--out", "run")
+        with contextlib.redirect_stderr(io.StringIO()) as log:
+            summary = printed_by("train", "a.yaml", "train.steps=30", "--out", "run")
         printed_by("predict", "run", "a.csv", "-o", "out.csv")
-    return SimpleNamespace(folder=folder, frame=frame, last_day=days[-1], guesses=guesses, summary=summary)
+    return SimpleNamespace(
+        folder=folder, frame=frame, last_day=days[-1], guesses=guesses, summary=summary, log=log.getvalue()
+    )
 
 
 def test_init_prints_its_guesses(untidy):
-    assert re.search(r"(?s)data.time: date.*data.missing: {heat: \[-999\]}.*season of 5", untidy.guesses)
+    assert re.search(r"(?s)data.time: date.*data.missing: {heat: \[-999\]}.*season of 24", untidy.guesses)
 
 
 def test_init_does_not_overwrite_a_config(untidy, monkeypatch):
@@ -91,9 +94,13 @@ def test_the_report_says_how_the_data_was_read(untidy):
     assert "decimal comma" in page
 
 
-def test_too_few_rows_to_predict_from_are_counted(untidy):
-    with pytest.raises(rnnjax.DataError, match=r"reads 25 rows .* there are 20\. Add the 5"):
-        rnnjax.load(untidy.folder / "run").predict(untidy.frame[-20:])
+def test_fewer_rows_than_the_window_get_a_forecast_and_a_note(untidy, capsys):
+    assert rnnjax.load(untidy.folder / "run").predict(untidy.frame[-20:]).notna().all(axis=None)
+    assert "shorter than the window" in capsys.readouterr().err
+
+
+def test_the_verdict_is_printed_once(untidy):
+    assert (untidy.summary + untidy.log).count("on the test split") == 1
 
 
 @pytest.mark.slow
@@ -104,7 +111,7 @@ def test_the_confusion_matrix_of_labelled_texts_agrees_with_the_accuracy():
     test = rnnjax.train("a.yaml", out="run", overrides=["train.steps=10"]).summary["test"]
     page, _ = read_report("run")
     section = page.partition("Confusion")[2].partition("<h2>")[0]
-    matrix = np.array(re.findall(r"<td>(\d+)</td>", section), int).reshape(2, 2)
+    matrix = np.array(re.findall(r'">(\d+)</td>', section), int).reshape(2, 2)
     assert matrix.sum() == test["count"]
     assert matrix.trace() / matrix.sum() == test["accuracy"]
     assert "&lt;b&gt;" in page

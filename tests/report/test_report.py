@@ -53,7 +53,7 @@ def test_a_report_starts_with_the_verdict(forecast):
 
 
 def test_a_forecast_has_a_chart_for_each_target_and_one_by_steps_ahead(forecast):
-    assert forecast.headings == [PREDICTIONS, STEPS_AHEAD, "Loss", "Data", "Time and memory"]
+    assert forecast.headings == [PREDICTIONS, STEPS_AHEAD, "Model", "Loss", "Data", "Time and memory"]
     assert list(forecast.charts) == ["predictions of load", "predictions of heat", "error by steps ahead", LOSS_CHART]
 
 
@@ -68,8 +68,31 @@ def test_the_error_by_steps_ahead_shows_every_baseline(forecast):
 
 
 def test_the_caption_says_which_forecasts_are_drawn(forecast):
-    caption = r"The start of the test split, from 2021-03-\d\d.*, as forecasts of 3 steps laid end to end\."
+    caption = r"The end of the test split, with forecasts of 3 steps laid end to end\."
     assert re.search(caption, forecast.section(PREDICTIONS))
+
+
+def test_the_report_names_the_models_inputs_and_layers(forecast):
+    section = forecast.section("Model")
+    assert "the next 3 steps of load, heat from the latest 24 rows of load, heat" in section
+    assert "<td>encoder</td><td>lstm</td><td>size: 5</td><td>160</td>" in section
+
+
+@pytest.mark.slow
+def test_the_best_median_and_worst_series_are_drawn_apart_on_dates_in_their_own_units(tmp_path):
+    frame = pd.concat(
+        hourly(90, seed).assign(shop=f"s{seed}", load=lambda f, n=seed: f.load * 10**n) for seed in range(5)
+    )
+    data = {"targets": "load", "series": "shop", "window": 8, "scale_by": "series"}
+    report = Report(tmp_path, frame, data=data, task={"horizon": 2})
+    ranked = sorted(report.run.summary["series"], key=lambda name: report.run.summary["series"][name]["mase"])
+    for (description, texts), name, place in zip(
+        report.charts.items(), ranked[::2], ("best", "median", "worst"), strict=False
+    ):
+        assert description.startswith(f"predictions of load, {name}: the {place} series")
+        assert {"80% interval", "past the end", "date"} <= set(texts)
+        assert f"{500 * 10 ** int(name[1]):,}".replace(",", "") in [text.replace(",", "") for text in texts]
+        assert any("2021-Mar" in text for text in texts)
 
 
 def test_the_card_of_a_run_names_its_baselines_and_its_weights(forecast):
@@ -92,7 +115,7 @@ def test_the_card_of_a_run_names_its_baselines_and_its_weights(forecast):
             [PREDICTIONS],
             "MSE on z-scores",
         ),
-        (hourly(), {"data": {"targets": "load", "window": 4}}, [PREDICTIONS], "The start of the test split, from"),
+        (hourly(), {"data": {"targets": "load", "window": 4}}, [PREDICTIONS], "The end of the test split."),
         (
             PANEL,
             {"data": {"targets": "load", "series": "shop", "window": 8, "carry": True}, "task": {"horizon": 2}},
@@ -103,14 +126,14 @@ def test_the_card_of_a_run_names_its_baselines_and_its_weights(forecast):
             PANEL,
             {"data": {"targets": "load", "series": "shop", "window": 4, "scale_by": "series"}, "task": {"horizon": 2}},
             [PREDICTIONS, STEPS_AHEAD],
-            "in each series' own z-scores.",
+            "ranked by their MASE.",
         ),
     ],
     ids=["regression", "no test", "no validation", "nothing held out", "per step", "one step", "carry", "scales"],
 )
 def test_a_run_on_numbers_draws_its_predictions(data, sections, headings, caption, tmp_path):
     report = Report(tmp_path, data, **sections)
-    assert report.headings == [*headings, "Loss", "Data", "Time and memory"]
+    assert report.headings == [*headings, "Model", "Loss", "Data", "Time and memory"]
     assert caption in html.unescape(report.page)
     assert LOSS_CHART in report.charts
 
@@ -123,7 +146,7 @@ def test_a_run_on_numbers_draws_its_predictions(data, sections, headings, captio
 )
 def test_the_confusion_matrix_agrees_with_the_accuracy(y, task, targets, tmp_path):
     report = Report(tmp_path, {"x": X, "y": y}, task={"type": "classification", **task})
-    matrix = np.array(re.findall(r"<td>(\d+)</td>", report.section("Confusion matrix")), int).reshape(2, 2)
+    matrix = np.array(re.findall(r'">(\d+)</td>', report.section("Confusion matrix")), int).reshape(2, 2)
     assert matrix.sum() == targets
     assert matrix.trace() / targets == report.run.summary["test"]["accuracy"]
 

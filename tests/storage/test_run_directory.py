@@ -27,7 +27,7 @@ def released(tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("rnnjax._src.api.session.write_report", lambda *_: None)
+    monkeypatch.setattr("rnnjax._src.api.training_call.write_report", lambda *_: None)
 
 
 def test_a_released_run_with_large_arrays_under_brackets_predicts_and_resumes(released, no_report):

@@ -50,8 +50,10 @@ def relative_per_column():
 def test_metrics_of_the_model_and_its_baselines_are_in_original_units(trained, request):
     run = request.getfixturevalue(trained)
     std = hourly()[["heat", "load"]][:140].std(ddof=0).to_numpy()
+    naive_error = hourly()[["heat", "load"]][:140].diff(24).abs().mean().to_numpy()
     reported = {"model": run.summary["test"], **run.summary["baselines"]}
     predictions = {"model": run.predict(X), "last_value": X[:, -1:, ::-1], "seasonal": X[:, :3, ::-1]}
+    predictions["window_mean"] = X.mean(1, keepdims=True)[..., ::-1]
     for name, predicted in predictions.items():
         errors = predicted - Y
         mse_scaled = np.square(errors / std).mean()
@@ -62,6 +64,8 @@ def test_metrics_of_the_model_and_its_baselines_are_in_original_units(trained, r
             "rmse": np.square(errors).mean() ** 0.5,
             "mae": np.abs(errors).mean(),
             "mse_scaled": mse_scaled,
+            "mase": (np.abs(errors) / naive_error).mean(),
+            "smape": (200 * np.abs(errors) / (np.abs(predicted) + np.abs(Y))).mean(),
         }
         assert reported[name] == pytest.approx(expected, rel=1e-4), name
 
@@ -76,9 +80,12 @@ def test_a_forecast_per_column_ignores_the_other_columns(relative_per_column):
     np.testing.assert_allclose(predict(X * np.array([2, 1]))[..., 0], predict(X)[..., 0], atol=1e-6)
 
 
-def test_a_table_shorter_than_the_window_is_refused(relative_per_column):
-    with pytest.raises(rnnjax.DataError, match=r"reads 24 rows .* there are 10"):
-        relative_per_column.predict(hourly()[:10])
+def test_a_table_shorter_than_the_window_is_filled_with_its_first_row(relative_per_column):
+    short = hourly()[:10]
+    filled = short[["load", "heat"]].to_numpy()[np.arange(-14, 10).clip(min=0)]
+    forecast = relative_per_column.predict(short)
+    assert list(forecast["date"]) == list(hourly()["date"][10:13])
+    np.testing.assert_allclose(forecast[["heat", "load"]], relative_per_column.predict(filled[None])[0], rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -97,8 +104,7 @@ def test_a_forecast_continues_each_series_own_calendar():
     assert list(found["date"]) == [*hourly(193)["date"][190:], *hourly(203)["date"][200:]]
     last = hourly()[["load", "heat"]].to_numpy()[None, -24:]
     np.testing.assert_allclose(found[found["shop"] == "b"][["heat", "load"]], run.predict(last)[0], rtol=1e-5)
-    with pytest.raises(rnnjax.DataError, match=r"reads 24 rows .* there are 10"):
-        run.predict(frame[:10])
+    assert len(run.predict(frame[:10])) == 3
 
 
 @pytest.mark.slow

@@ -183,7 +183,7 @@ class Run:
             probabilities: as for `predict`.
             quantiles: as for `predict`.
         """
-        from rnnjax._src.export.files import Trained, export
+        from rnnjax._src.export.files import Trained, export, holds_weights_alone
 
         distribution = self._predictor.gives_distribution(
             probabilities=probabilities, quantiles=quantiles, as_frame=False
@@ -195,8 +195,8 @@ class Run:
             config=self.config.model_dump(mode="json"),
             rules=self.config.data.input_rules(self._bundle.task.schema),
         )
-        steps = self._sliding_window(window, carries=state)
         file = user_path(path, "the file to export to")
+        steps = None if holds_weights_alone(file, format) else self._sliding_window(window, carries=state)
         return export(trained, file, format, state=state, window=steps, lengths=lengths, distribution=distribution)
 
     @default_semantics()

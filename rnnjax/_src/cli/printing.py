@@ -7,7 +7,7 @@ from rnnjax._src.report.page import format_value
 from rnnjax._src.report.verdict import format_score
 from rnnjax._src.tasks.task import find_metric
 
-_LABEL_WIDTH = 16
+_MIN_LABEL_WIDTH = 12
 _MIN_COLUMN_WIDTH = 12
 
 
@@ -22,9 +22,10 @@ def score_table(scores: Mapping[str, Any]) -> str:
         rows[f"  {baseline}"] = metrics
 
     widths = [max(len(column) + 2, _MIN_COLUMN_WIDTH) for column in columns]
-    lines = [_line("", columns, widths)]
+    label_width = max(_MIN_LABEL_WIDTH, *map(len, rows))
+    lines = [_line("".ljust(label_width), columns, widths)]
     for label, metrics in rows.items():
-        lines.append(_line(label, [_cell(metrics, column) for column in columns], widths))
+        lines.append(_line(label.ljust(label_width), [_cell(metrics, column) for column in columns], widths))
     return "\n".join(lines)
 
 
@@ -46,4 +47,4 @@ def _cell(metrics: Mapping[str, float | None], column: str) -> str:
 
 
 def _line(label: str, cells: list[str], widths: list[int]) -> str:
-    return label.ljust(_LABEL_WIDTH) + "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
+    return label + "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))

@@ -53,11 +53,16 @@ def export(
     """
     file_format = _format_of(path, given)
     options = _Options(state=state, window=window, lengths=lengths, distribution=distribution)
-    if file_format == "safetensors":
+    if holds_weights_alone(path, given):
         contents = _write_weights(trained, path, options)
     else:
         contents = _write_program(trained, path, file_format, options)
     return {"format": file_format, "output": str(path), **contents}
+
+
+def holds_weights_alone(path: Path, given: str | None) -> bool:
+    """Says whether an export to this file would hold no program."""
+    return _format_of(path, given) == "safetensors"
 
 
 def _format_of(path: Path, given: str | None) -> str:

@@ -1,7 +1,7 @@
 """Guesses the settings of a forecast from its training rows: seasons, window, scaling, loss and patches."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ _MANY_TARGETS = 3
 # A level drifts when values a horizon apart, or for an input one step apart, are correlated above these.
 _DRIFTING_TARGET = 0.8
 _DRIFTING_INPUT = 0.98
+_DICKEY_FULLER = 20.7  # the 1% critical value of their test for a unit root, by the coefficient
 
 
 def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]) -> None:
@@ -59,7 +60,7 @@ def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str
     if draft.value("data.carry") or (listed is not None and not set(targets) <= set(map(str, as_list(listed)))):
         return  # the rest reads the targets' own past in a window
     is_seasonal = any(season <= window for season in seasons)
-    drifts = all(_drifts(sample, horizon) for sample in samples)
+    drifts = all(_of_most(sample, lambda series: _drifts(series, horizon)) for sample in samples)
     if is_many or (drifts and (is_seasonal or are_counts)):
         in_proportion = (
             never_negative and not are_counts and all(_in_proportion(each, window, is_many) for each in samples)
@@ -150,11 +151,18 @@ def _differ_in_size(sample: Sequence[Series]) -> bool:
     return bool(spreads) and bool(np.quantile(spreads, 0.9) > 5 * np.quantile(spreads, 0.1) > 0)
 
 
-def _drifts(sample: Sequence[Series], lag: int, threshold: float = _DRIFTING_TARGET) -> bool:
-    """Tells whether the level of most series moves like a trend or a random walk, and so may leave its range."""
-    varying = [series for series in sample if len(series) > lag + 2 and len(np.unique(series)) > 3]
+def _of_most(sample: Sequence[Series], holds: Callable[[pd.Series], bool]) -> bool:
+    """Tells whether something holds for most of the series that vary."""
+    varying = [pd.Series(series) for series in sample if len(np.unique(series)) > 3]
     with np.errstate(invalid="ignore", divide="ignore"):
-        return bool(varying) and np.mean([pd.Series(series).autocorr(lag) > threshold for series in varying]) > 0.5
+        return 2 * sum(map(holds, varying)) > len(varying)
+
+
+def _drifts(series: pd.Series, horizon: int) -> bool:
+    """Tells whether a level moves like a trend or a random walk, and does not come back within the horizon."""
+    persistence = series.autocorr()
+    may_be_a_random_walk = len(series) * (1 - persistence) < _DICKEY_FULLER and persistence > _DRIFTING_TARGET
+    return may_be_a_random_walk or (len(series) > horizon + 2 and series.autocorr(horizon) > _DRIFTING_TARGET)
 
 
 def _in_proportion(sample: Sequence[Series], window: int, is_many: bool) -> bool:
@@ -183,7 +191,8 @@ def _leave_out_drifting_inputs(
 ) -> None:
     """Only the targets are taken off their level, so an input that drifts would leave the range of training."""
     numeric = [name for name in inputs if name not in targets and panel.table.numeric_share(name) == 1]
-    drifting = [name for name in numeric if _drifts(sampled_series(panel, name, train), 1, _DRIFTING_INPUT)]
+    samples = {name: sampled_series(panel, name, train) for name in numeric}
+    drifting = [name for name in numeric if _of_most(samples[name], lambda series: series.autocorr() > _DRIFTING_INPUT)]
     if drifting:
         kept = [name for name in dict.fromkeys([*targets, *inputs]) if name not in drifting]
         draft.guess("data.inputs", kept, f"without {', '.join(map(repr, drifting[:8]))}, whose level drifts too")

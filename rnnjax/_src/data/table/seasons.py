@@ -74,15 +74,21 @@ def _clearest_period(sample: Sequence[Series], longest: int, found: Sequence[int
     """Returns the period with the strongest evidence, if that is more than chance would give."""
     peaks = {*_autocorrelation_peaks(sample, longest), *_autocorrelation_peaks(list(map(np.diff, sample)), longest)}
     beside_peaks = {peak + shift for peak in peaks for shift in (-2, -1, 1, 2) if peak > 15 * abs(shift)}
-    # What is left of a season whose shape changes looks like a period close to it.
+    multiples = {round(peak / season) * season for peak in peaks for season in found if peak > season}
     candidates = [
         period
-        for period in sorted({*peaks, *beside_peaks, *_USUAL_PERIODS})
-        if all(max(period, other) >= 2 * min(period, other) for other in found)
+        for period in sorted({*peaks, *beside_peaks, *multiples, *_USUAL_PERIODS})
+        if all(_can_join(period, season) for season in found)
     ]
     evidence = {period: _f_ratio(sample, period) for period in candidates if period <= longest}
     likely = [period for period in evidence if evidence[period] > _ratio_by_chance(period, len(sample))]
     return max(likely, key=lambda period: evidence[period] * (1.25 if period in _USUAL_PERIODS else 1), default=None)
+
+
+def _can_join(period: int, season: int) -> bool:
+    """Says whether both can be seasons of one series. A season whose shape changes leaves false ones behind."""
+    short, long = sorted((period, season))
+    return long >= 2 * short and (long % short == 0 or {short, long} <= set(_USUAL_PERIODS))
 
 
 def _ratio_by_chance(period: int, series: int) -> float:
