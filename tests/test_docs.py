@@ -162,10 +162,18 @@ def generated_text_comes_from_the_corpus(values):
     assert set(generated) <= set("to be, or not to be. ")
 
 
+def the_fault_has_the_lowest_score(values):
+    (alarms,) = values["alarms"]
+    assert alarms.loc[alarms["score"].idxmin(), "time"] == values["table"][0]["time"][2800]
+    assert alarms["score"].min() == pytest.approx(-14, abs=2)
+    assert len(alarms) < 10
+
+
 # What a page says about its snippets' results, beyond their being sensible.
 CLAIMS = {
     "README": readme_model_beats_its_baseline,
     "export": exports_predict_as_the_run_does,
+    "forecasting": the_fault_has_the_lowest_score,
     "runs": stream_equals_predict,
     "models": rnn_has_the_stated_shapes,
     "notebooks": training_continues_for_more_steps,

@@ -128,8 +128,10 @@ def _model_section(run: RunContents) -> list[str]:
 
 
 def _settings(spec: Spec) -> str:
-    changed = spec.model_dump(mode="json", exclude={"type", "name"}, exclude_defaults=True)
-    return ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in changed.items())
+    """Lists a layer's size, and the keys that are not at their defaults."""
+    shown = spec.model_dump(mode="json", include={"size"})
+    shown |= spec.model_dump(mode="json", exclude={"type", "name"}, exclude_defaults=True)
+    return ", ".join(f"{key}: {value if isinstance(value, str) else json.dumps(value)}" for key, value in shown.items())
 
 
 def _inputs_and_targets(schema: Schema, window: int | None) -> str:

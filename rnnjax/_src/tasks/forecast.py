@@ -28,7 +28,7 @@ from rnnjax._src.tasks.losses import symmetric_error
 from rnnjax._src.tasks.regression import NumericSpec, Regression
 from rnnjax._src.tasks.scorecard import Baseline, Metric
 from rnnjax._src.tasks.specs import require_every_step
-from rnnjax._src.tasks.task import TASKS, Metrics, Output, Task, tally
+from rnnjax._src.tasks.task import TASKS, Metrics, Output, StartingValues, Task, tally
 from rnnjax._src.tasks.window_scale import Normalise, rescaled
 
 
@@ -107,6 +107,11 @@ class ForecastSpec(NumericSpec):
     def target_spec(self) -> TargetSpec:
         seasons = tuple(as_list(self.season or []))
         return self.asking_for_numbers(TargetSpec(layout=self.target_layout, horizon=self.horizon, seasons=seasons))
+
+    def starting_values(self, examples: int, span: int) -> StartingValues:
+        if examples >= 100_000:  # which many short series soon have, and their shapes differ
+            return StartingValues(size=128, batch_size=128)
+        return super().starting_values(examples, span)
 
     def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> Task:
         for key in self.window_keys():

@@ -151,13 +151,16 @@ def _error_by_step(task: Task, errors: Errors, metric: str) -> list[Block]:
         by_step = (np.nansum(np.abs(error / unit) ** power, (0, 2)) / scored) ** (1 / power)
         label, colour = _label_and_colour(None if name == "model" else scorecard.baseline(name))
         lines.append(Line(label=label, x=np.arange(1, horizon + 1), y=by_step, colour=colour, dotted=horizon < 50))
+    limit = 4 * lines[0].y.max() or np.inf
+    above = [line.label for line in lines if line.y.min() > limit]
     chart = LineChart(
         description="error by steps ahead",
-        lines=lines,
+        lines=[line for line in lines if line.label not in above],
         x_label="steps ahead",
         y_label=y_label,
         integer_x=True,
         y_from_zero=True,
-        y_limit=4 * float(np.nanmax(lines[0].y)),
+        y_limit=limit if np.isfinite(limit) else None,
     )
-    return [Heading("Error by steps ahead"), chart]
+    remark = [Paragraph(f"These lie far above the chart: {'; '.join(above)}.")] if above else []
+    return [Heading("Error by steps ahead"), chart, *remark]
