@@ -79,6 +79,19 @@ def no_reports(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def patches_are_traced_anew(request):
+    """A program that another test has left would hide a patch, and one traced under a patch would spread it."""
+    from rnnjax._src.runtime.compilation import forget_recent_runs
+
+    patches = "monkeypatch" in request.fixturenames
+    if patches:
+        forget_recent_runs()
+    yield
+    if patches:
+        forget_recent_runs()
+
+
 @pytest.fixture
 def quick_compile():
     """Every test compiles quickly. The tests of the promises, which are never edited, still ask for it by name."""

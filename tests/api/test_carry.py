@@ -132,7 +132,7 @@ def carried_forecast():
 
 @pytest.mark.slow
 def test_a_carried_forecast_has_the_targets_and_baselines_of_windows(carried_forecast):
-    for name, metrics in panel_forecast(carry=False, window=24).summary["baselines"].items():
+    for name, metrics in panel_forecast(carry=False, window=5).summary["baselines"].items():
         assert carried_forecast.summary["baselines"][name] == pytest.approx(metrics, rel=1e-4)
 
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import logging
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -96,6 +97,7 @@ def test_source_flags_jaxlib_and_cpu_each_get_a_library_of_their_own(cache, monk
 )
 def test_without_a_working_compiler_one_line_says_so(cache, monkeypatch, caplog, variable, value, reason):
     monkeypatch.setenv(variable, value)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     monkeypatch.setattr(library, "_runtime", library._runtime.__wrapped__)
     with caplog.at_level(logging.WARNING, "rnnjax"):
         for _ in range(2):
@@ -103,5 +105,6 @@ def test_without_a_working_compiler_one_line_says_so(cache, monkeypatch, caplog,
     (line,) = caplog.messages
     assert "scan path" in line
     assert "set CXX" in line
+    assert "rnnjax[compiler]" in line
     assert "\n" not in line
     assert not [*cache.glob("*.so"), *cache.glob("*.partial")]

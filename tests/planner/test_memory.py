@@ -94,7 +94,7 @@ def test_one_long_sequence_is_cut_in_time_so_that_no_array_of_gates_or_logits_is
     assert programs.plan.eval_chunk
     assert programs.plan.memory["peak_bytes"] <= 3 * 2**20
     for program in (compile_updater(programs, job).program, compile_eval(programs, "score", job.dataset.splits["val"])):
-        shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
+        shapes = re.findall(r"f32\[([\d,]+)\]", program.compiled.as_text())
         assert max(math.prod(map(int, shape.split(","))) for shape in shapes) < 8000 * 32
 
 

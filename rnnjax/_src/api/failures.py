@@ -11,7 +11,6 @@ from rnnjax._src.base.log import say
 from rnnjax._src.base.notebook import is_interactive
 from rnnjax._src.planner.memory import is_exhaustion
 from rnnjax._src.runtime.device_memory import PREALLOCATE
-from rnnjax._src.storage.checkpoints import saved_steps
 from rnnjax._src.storage.run_directory import RunDirectory
 
 
@@ -36,6 +35,8 @@ def failures_explained(directory: RunDirectory | None) -> Iterator[None]:
         message = str(error)
         if isinstance(error, OSError):
             message = f"{error.filename or directory.path}: cannot write: {error.strerror}. Make room, then resume."
+        from rnnjax._src.storage.checkpoints import saved_steps  # orbax is slow to import
+
         steps = saved_steps(directory.checkpoints)
         if steps:
             message += f" The last good checkpoint is {directory.checkpoints / str(steps[-1])}."

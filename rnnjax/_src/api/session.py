@@ -34,9 +34,9 @@ from rnnjax._src.runtime.jax_scope import jax_scope
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, fetch_params
-from rnnjax._src.storage.checkpoints import Snapshot, read_latest
 from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.storage.saved_run import SavedRun, changes_of_result
+from rnnjax._src.storage.snapshot import Snapshot
 from rnnjax._src.tasks.task import Objective
 from rnnjax._src.training.callbacks.checkpoints import RunCheckpoints
 from rnnjax._src.training.callbacks.history import History
@@ -378,8 +378,7 @@ class Session:
         )
         if self._directory is None:
             return in_memory
-        latest = functools.partial(read_latest, self._directory.checkpoints.absolute())
-        return dataclasses.replace(in_memory, name=str(self._directory.path), latest=latest)
+        return dataclasses.replace(in_memory, name=str(self._directory.path), latest=self._directory.latest_reader())
 
 
 def _announced_devices(config: Config) -> list[jax.Device]:

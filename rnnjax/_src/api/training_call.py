@@ -11,6 +11,7 @@ from rnnjax._src.api.failures import skippable
 from rnnjax._src.api.refit import with_refit, without_refit
 from rnnjax._src.api.reporting import write_report
 from rnnjax._src.api.session import opened_session
+from rnnjax._src.base.cache_size import keep_cache_within_limit
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.config.overrides import Overrides
 from rnnjax._src.config.root import ConfigSource
@@ -35,6 +36,7 @@ def train_run(
     """Does the work of `rnnjax.train`. `saved_run` is a run in memory to go on with; a directory has its own."""
     if out is None and (resume or profile):
         raise ConfigError(f"{'resume' if resume else 'profile'}=True needs out=, the directory of the run.")
+    keep_cache_within_limit()
     with opened_session(
         source,
         overrides=overrides,

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from rnnjax._src.base.errors import ConfigError
 
+_DESCRIPTORS = "/proc/self/fd"  # Linux has a link here to each open file
 _KEPT_OF_NAME = 32  # in that of a temporary file, which must stay within 255 bytes whatever the name is
 
 
@@ -97,3 +98,19 @@ def verify_checksum(document: dict[str, Any]) -> dict[str, Any]:
     if _checksum(body) != document["checksum"]:
         raise ValueError("its checksum does not match")
     return body
+
+
+@contextlib.contextmanager
+def plain_alias(folder: Path) -> Iterator[Path]:
+    """Gives a name for an existing folder that has none of the user's characters in it, where the system has one.
+
+    orbax reads a path as a glob pattern and as a URL, so `[ ]`, `**`, a backslash or `gs:` in it lose the arrays.
+    """
+    if not os.path.isdir(_DESCRIPTORS):
+        yield folder.resolve()
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield Path(_DESCRIPTORS, str(descriptor))
+    finally:
+        os.close(descriptor)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import platform
+import sys
 
 import psutil
 
@@ -67,3 +68,13 @@ def free_host_bytes() -> int:
     available = psutil.virtual_memory().available
     room = quotas.memory_room()
     return available if room is None else min(available, room)
+
+
+def process_peak_bytes() -> int:
+    """Returns the most memory that this process has held."""
+    try:
+        import resource
+    except ImportError:  # Windows, where psutil knows the peak
+        memory = psutil.Process().memory_info()
+        return getattr(memory, "peak_wset", memory.rss)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

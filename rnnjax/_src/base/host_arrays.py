@@ -72,7 +72,7 @@ def release_pages(array: object) -> None:
     """
     while isinstance(array, np.ndarray) and getattr(array, "mode", None) != "c":
         array = array.base
-    if isinstance(array, mmap.mmap):
+    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         array.madvise(mmap.MADV_DONTNEED)
 
 

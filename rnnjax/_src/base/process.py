@@ -62,7 +62,8 @@ def _after_fork() -> None:
     _forked_from_running_jax = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def require_working_jax() -> None:

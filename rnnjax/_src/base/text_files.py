@@ -68,7 +68,10 @@ def byte_chunks(path: Path, error_type: type[Exception]) -> Generator[bytes, Non
     """Yields the bytes of a file, decompressed if it is gzip, bzip2, xz, Zstandard or a zip of one file."""
     try:
         # A file that is opened by its descriptor has no name, so that xopen goes by its content.
-        with open(os.open(path, os.O_RDONLY), "rb") as file, _decompressed(file) as content:
+        with (
+            open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as file,
+            _decompressed(file) as content,
+        ):
             packed = os.fstat(file.fileno()).st_size
             unpacked = 0
             while chunk := content.read(_CHUNK_BYTES):

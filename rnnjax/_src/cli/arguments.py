@@ -104,6 +104,10 @@ def _compare(parser: ArgumentParser) -> None:
     )
 
 
+def _cache(parser: ArgumentParser) -> None:
+    parser.add_argument("--clear", action="store_true", help="remove all that can be made again")
+
+
 def _common(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and nothing else")
     parser.add_argument(
@@ -139,6 +143,7 @@ _COMMANDS = {
     "source": _Command(
         "print the C++ that is generated for a config's cells, or else for the last cell used", _optional_config
     ),
+    "cache": _Command("show what the cache holds, or clear it", _cache),
     "schema": _Command("print the JSON Schema of configs, for an editor"),
 }
 

@@ -1,5 +1,6 @@
 """Carries out each command of the command line, and returns its result both for --json and as text."""
 
+import collections
 import importlib
 import io
 import json
@@ -17,8 +18,11 @@ from rnnjax._src.api.compare import compare
 from rnnjax._src.api.contents import read_run
 from rnnjax._src.api.run import load, trained_run
 from rnnjax._src.api.training_call import train_run
+from rnnjax._src.base.cache import cache_root
+from rnnjax._src.base.cache_size import cache_entries, cache_limit, shrink_cache
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.files import user_path, write_output
+from rnnjax._src.base.wording import format_bytes
 from rnnjax._src.cli.printing import score_table, side_by_side
 from rnnjax._src.config.root import Config
 from rnnjax._src.data.preprocessing import list_some
@@ -260,6 +264,19 @@ def _source(arguments: Namespace) -> Result:
     return Result(sources, text)
 
 
+def _cache(arguments: Namespace) -> Result:
+    limit = cache_limit()
+    freed = shrink_cache(0, spare_recent=False) if arguments.clear else 0
+    sizes: collections.Counter[str] = collections.Counter()
+    for entry in cache_entries():
+        sizes[entry.kind] += entry.size
+    lines = [f"Removed {format_bytes(freed)}."] if arguments.clear else []
+    lines.append(f"{cache_root()} holds {format_bytes(sizes.total())}, of at most {format_bytes(limit)}.")
+    lines += [f"  {kind}: {format_bytes(size)}" for kind, size in sizes.most_common()]
+    document = {"path": str(cache_root()), "bytes": sizes.total(), "limit": limit, "by_kind": sizes, "freed": freed}
+    return Result(document, "\n".join(lines))
+
+
 def _schema(arguments: Namespace) -> Result:
     schema = Config.model_json_schema()
     return Result(schema, json.dumps(schema, indent=1))
@@ -277,6 +294,7 @@ _COMMANDS = {
     "generate": _generate,
     "export": _export,
     "source": _source,
+    "cache": _cache,
     "schema": _schema,
 }
 

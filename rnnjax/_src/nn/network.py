@@ -1,5 +1,6 @@
 """A model as pure functions of flat parameters, which is all that the engine and checkpoints see."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -108,6 +109,13 @@ class Network:
         self.with_weights = [name for name in in_order if name in owners]
         modules = {**self.abstract_model.by_name, "head": self.abstract_model.head}
         self.takes_shards = {f"{name}/w" for name, module in modules.items() if type(module) is Dense}
+
+    def with_rates(self, specs: Sequence[LayerSpec], head_spec: HeadSpec) -> "Network":
+        """Returns the network of layers that differ from these only in their dropout rates, without tracing them."""
+        network = copy.copy(self)
+        network.specs = tuple(specs)
+        network.rates = dropout_rates(specs, head_spec)
+        return network
 
     def given(self) -> Params:
         """Returns the present weights of a user's module, from which training starts."""

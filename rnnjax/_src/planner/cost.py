@@ -13,6 +13,7 @@ from rnnjax._src.data.batching.examples import Batch, Examples
 from rnnjax._src.nn.context import Context, Execution
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import REFERENCE_KERNEL, MatmulSize, Problem
+from rnnjax._src.runtime.compilation import Recent
 from rnnjax._src.runtime.job import ModelBundle
 
 # Typical speeds. They are constants and not measurements, so that a plan which follows from them is repeatable.
@@ -111,8 +112,16 @@ def _matmuls(jaxpr: Jaxpr, trips: int = 1) -> Iterator[MatmulSize]:
             yield from _matmuls(inner, trips * equation.params.get("length", 1))
 
 
+_RECENT_COSTS: Recent[Cost] = Recent()
+
+
 def trace_cost(bundle: ModelBundle, examples: Examples) -> Cost:
     """Traces the model on one of these examples. That also finds wrong shapes, before anything is compiled."""
+    shapes = tuple((name, array.shape[1:], array.dtype) for name, array in examples.arrays.items())
+    return _RECENT_COSTS.get_or_make(bundle.identity, (examples.layout, shapes), lambda: _traced_cost(bundle, examples))
+
+
+def _traced_cost(bundle: ModelBundle, examples: Examples) -> Cost:
     network = bundle.network
     task = bundle.task
     problems: dict[str, Problem] = {}

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import PyTree
 
 from rnnjax._src.base.arithmetic import ceil_div
@@ -23,13 +22,14 @@ from rnnjax._src.planner.heuristics import Heuristics
 from rnnjax._src.planner.memory_report import Footprint, too_large
 from rnnjax._src.planner.size_search import Sizes, SizeSearch
 from rnnjax._src.runtime import distributed
+from rnnjax._src.runtime.compilation import Program
 from rnnjax._src.runtime.device_memory import free_bytes
 from rnnjax._src.runtime.evaluation import EvalMethod, compile_eval
 from rnnjax._src.runtime.inputs import eval_loader, training_loader
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.programs import Programs, memory_use
-from rnnjax._src.runtime.state import zero_carry
+from rnnjax._src.runtime.state import compile_init, zero_carry
 from rnnjax._src.runtime.update import compile_updater
 
 FREE_SHARE = 0.9  # the rest is for fragmentation and the libraries' own buffers
@@ -177,6 +177,7 @@ class MemoryFitter:
     def _fit_training(self, job: Job, plan: Plan, room: int, prefer_chunks: bool) -> tuple[Plan, int]:
         """Returns the plan with a micro-batch and a chunk that fit, or else the smallest, and the bytes they need."""
         device_rows = ceil_div(job.batch, plan.devices)  # a plan may leave some of the heuristics' devices out
+        wanted = Sizes(rows=plan.micro_batch, steps=plan.time_chunk)
 
         def sized(sizes: Sizes) -> Plan:
             return plan.with_rows(device_rows, most=sizes.rows).but(time_chunk=sizes.steps)
@@ -184,6 +185,10 @@ class MemoryFitter:
         def device_bytes(sizes: Sizes) -> int:
             programs = self.programs.under(sized(sizes))
             update = compile_updater(programs, job)
+            if sizes == wanted:  # most plans fit as they are, so their other programs compile side by side with this
+                compile_init(programs, job)
+                for method, examples in self.eval_passes:
+                    compile_eval(programs, method, examples)
             carry = zero_carry(programs, training_loader(programs, job))
             needed = self._working_bytes(update.program, plan) + _tree_bytes(carry) // plan.devices
             if update.touched_ids:  # the rows that it is handed of a table on the host
@@ -201,7 +206,7 @@ class MemoryFitter:
             needed_bytes=functools.partial(self._needed_bytes, plan, device_bytes),
             slowness=seconds,
         )
-        sizes, needed = search.fit(Sizes(rows=plan.micro_batch, steps=plan.time_chunk), room)
+        sizes, needed = search.fit(wanted, room)
         return sized(sizes), needed
 
     def _fit_evaluation(self, plan: Plan, room: int) -> tuple[Plan, int]:
@@ -242,7 +247,7 @@ class MemoryFitter:
             return max(distributed.exchange(needed))
         return needed
 
-    def _working_bytes(self, program: Compiled, plan: Plan) -> int:
+    def _working_bytes(self, program: Program, plan: Plan) -> int:
         """Returns what a running program needs: temporaries, two sets of results, and what XLA does not see."""
         use = memory_use(program)
         needed = use.temporary + 2 * (use.outputs - use.aliased)

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import Array, PyTree
 
 from rnnjax._src.base.files import with_nulls
@@ -17,6 +16,7 @@ from rnnjax._src.data.batching.loader import Loader
 from rnnjax._src.engine.sharding import REPLICATED, ROWS
 from rnnjax._src.engine.step import EvalBatch
 from rnnjax._src.ops.dispatch import raise_kernel_faults
+from rnnjax._src.runtime.compilation import Program
 from rnnjax._src.runtime.host_table import abstract_arguments, compile_touched_ids, gather_rows
 from rnnjax._src.runtime.inputs import block_specs, eval_loader, place_block
 from rnnjax._src.runtime.programs import Programs
@@ -42,7 +42,7 @@ def _like_eval_batch(*, arrays: PyTree, starts: PyTree, carry: PyTree, fresh: Py
     return EvalBatch(arrays=arrays, starts=starts, carry=carry, fresh=fresh)
 
 
-def compile_eval(programs: Programs, method: EvalMethod, examples: Examples) -> Compiled:
+def compile_eval(programs: Programs, method: EvalMethod, examples: Examples) -> Program:
     """Compiles that method of `Learner` for batches of these examples."""
     plan = programs.plan
     loader = eval_loader(programs, examples)

@@ -4,18 +4,18 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import Array, Int, PyTree
 
 from rnnjax._src.data.batching.loader import Loader
 from rnnjax._src.engine.sharding import REPLICATED, Placement
+from rnnjax._src.runtime.compilation import Program
 from rnnjax._src.runtime.inputs import block_specs
 from rnnjax._src.runtime.programs import Programs
 
 Tree = TypeVar("Tree")
 
 
-def compile_touched_ids(programs: Programs, loader: Loader) -> Compiled | None:
+def compile_touched_ids(programs: Programs, loader: Loader) -> Program | None:
     """Compiles the program that lists the table rows of a batch, or returns None if no table is on the host."""
     if programs.plan.embedding != "host":
         return None

@@ -24,6 +24,7 @@ class ModelBundle:
     optimizer: OptimizerSpec
     precision: str  # of the matmuls' operands
     averages: bool = False  # a moving average of the weights is kept, and takes their place outside training
+    identity: str | None = None  # equal for bundles that can share compiled programs; None if none may be shared
 
     @functools.cached_property
     def optimizer_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:

@@ -1,13 +1,11 @@
 """A model under a plan: its mesh, its shardings, and the programs that have been compiled for it."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import Array, PyTree
 
 from rnnjax._src.data.batching.examples import Layout
@@ -15,6 +13,7 @@ from rnnjax._src.engine.sharding import Placement
 from rnnjax._src.engine.step import Learner
 from rnnjax._src.nn.context import Context, Execution
 from rnnjax._src.ops.cuda.graphs import CUDA_GRAPH_OPTIONS
+from rnnjax._src.runtime.compilation import RECENT_COMPILATIONS, Compilation, CompilationCache, Program, start_compiling
 from rnnjax._src.runtime.devices import mesh_devices
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.runtime.plan import Plan
@@ -25,14 +24,6 @@ from rnnjax._src.runtime.trial_axis import TrialAxis
 ResidentData = dict[int, tuple[dict[str, np.ndarray], dict[str, Array]]]
 
 
-@dataclasses.dataclass
-class CompilationCache:
-    """The compiled programs of one model under any of its plans, and the seconds that compiling them took."""
-
-    programs: dict[Hashable, Compiled] = dataclasses.field(default_factory=dict)
-    seconds: float = 0.0
-
-
 class MemoryUse(NamedTuple):
     """What XLA says that a compiled program needs on each device, in bytes."""
 
@@ -41,9 +32,9 @@ class MemoryUse(NamedTuple):
     aliased: int  # of the outputs, those that reuse a donated argument
 
 
-def memory_use(program: Compiled) -> MemoryUse:
+def memory_use(program: Program) -> MemoryUse:
     """Reads XLA's analysis of a program."""
-    analysis = program.memory_analysis()
+    analysis = program.compiled.memory_analysis()
     assert analysis is not None  # every backend that we run on has one
     return MemoryUse(
         temporary=analysis.temp_size_in_bytes,
@@ -117,8 +108,8 @@ class Programs:
         out_specs: PyTree,
         by_shard: bool = True,
         donate_first: bool = False,
-    ) -> Compiled:
-        """Compiles a function for arguments of these shapes, or returns it from the cache.
+    ) -> Program:
+        """Starts compiling a function for arguments of these shapes, unless this or a recent run has done so.
 
         Args:
             function: what to compile.
@@ -132,15 +123,23 @@ class Programs:
         plan = self.plan
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
         placed_by = (plan.device, plan.devices, plan.fsdp, plan.residency, plan.embedding, plan.cuda_graphs)
-        key = (name, placed_by, tuple(plan.kernels.values()), tuple(jax.tree.leaves(shapes)))
-        if key not in self._cache.programs:
-            began = time.perf_counter()
+        leaves, structure = jax.tree.flatten(shapes)
+        key = (name, placed_by, tuple(plan.kernels.values()), tuple(leaves), structure)
+
+        def start() -> Compilation:
             options: dict[str, Any] = {}
             if donate_first:
                 options["donate_argnums"] = 0
             if plan.cuda_graphs:
                 options["compiler_options"] = CUDA_GRAPH_OPTIONS
-            jitted = self.placement.jit(function, in_specs, out_specs, by_shard, **options)
-            self._cache.programs[key] = jitted.lower(*shapes).compile()
+            return start_compiling(
+                self.placement.jit(function, in_specs, out_specs, by_shard, **options).lower(*shapes)
+            )
+
+        if key not in self._cache.programs:
+            began = time.perf_counter()
+            self._cache.programs[key] = RECENT_COMPILATIONS.get_or_make(
+                self.bundle.identity, (key, plan.processes), start
+            )
             self._cache.seconds += time.perf_counter() - began
-        return self._cache.programs[key]
+        return Program(self._cache.programs[key], self._cache)

@@ -1,6 +1,6 @@
 """Makes the training state on the devices, and moves it between them and the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from rnnjax._src.engine.averaging import with_averages
 from rnnjax._src.engine.sharding import REPLICATED, ROWS
 from rnnjax._src.engine.step import Hyper, TrainState, blank_carry
 from rnnjax._src.nn.model import ModelCarry
+from rnnjax._src.runtime.compilation import Program
 from rnnjax._src.runtime.devices import find_devices
 from rnnjax._src.runtime.inputs import training_loader
 from rnnjax._src.runtime.job import Job
@@ -44,38 +45,47 @@ def zero_carry(programs: Programs, loader: Loader) -> ModelCarry:
     return jax.tree.map(lambda leaf: np.zeros((*programs.trial_axis.shape, *leaf.shape), leaf.dtype), carry)
 
 
-def init_state(programs: Programs, job: Job) -> TrainState:
-    """Draws the state of step 0. Each device computes only its own shards."""
-    loader = training_loader(programs, job)
-    shardings = programs.shardings.of_state()
-    init_whole = programs.trial_axis.vmap(programs.learner(loader.examples.layout).init, (0, None))
+def _init_whole(programs: Programs, job: Job) -> Callable[[Hyper, dict[str, Array]], TrainState]:
+    return programs.trial_axis.vmap(programs.learner(job.dataset.splits["train"].layout).init, (0, None))
 
+
+def _given_weights(programs: Programs, job: Job, *, on_host: bool) -> dict[str, PyTree]:
+    """Returns the weights that training starts from in place of random ones: those on the host, or all others."""
     given = job.bundle.network.given() | job.inherited
-    given_on_host = {name: given.pop(name) for name in list(given) if programs.shardings.params[name].on_host}
-    args = programs.placement.put((group_hyper(programs, job), given))
+    return {name: array for name, array in given.items() if programs.shardings.params[name].on_host == on_host}
+
+
+def compile_init(programs: Programs, job: Job) -> Program:
+    """Compiles the program that draws the state of step 0. Each device computes only its own shards."""
+    shardings = programs.shardings.of_state()
 
     def init(hyper: Hyper, given: dict[str, Array]) -> TrainState:
-        return jax.tree.map(ArraySharding.stored, shardings, init_whole(hyper, given))
+        return jax.tree.map(ArraySharding.stored, shardings, _init_whole(programs, job)(hyper, given))
 
-    program = programs.compile(
+    return programs.compile(
         init,
         name="init",
-        args=args,
+        args=(group_hyper(programs, job), _given_weights(programs, job, on_host=False)),
         in_specs=(REPLICATED, REPLICATED),
         out_specs=jax.tree.map(lambda sharding: sharding.spec, shardings),
         by_shard=False,
     )
-    state = program(*args)
+
+
+def init_state(programs: Programs, job: Job) -> TrainState:
+    """Draws the state of step 0."""
+    arguments = (group_hyper(programs, job), _given_weights(programs, job, on_host=False))
+    state = compile_init(programs, job)(*programs.placement.put(arguments))
 
     table = programs.shardings.table
     if table and programs.shardings.params[table.name].on_host:
-        init_table = jax.jit(lambda hyper, given: init_whole(hyper, given).params[table.name])
+        init_table = jax.jit(lambda hyper, given: _init_whole(programs, job)(hyper, given).params[table.name])
         with jax.default_device(find_devices("cpu")[0]):
-            state.params[table.name] = np.array(init_table(job.hyper, given_on_host))
+            state.params[table.name] = np.array(init_table(job.hyper, _given_weights(programs, job, on_host=True)))
         for name, sharding in programs.shardings.optimizer.items():
             if sharding.on_host:
                 state.optimizer[name] = np.zeros(sharding.shape, sharding.dtype)
-    return state._replace(carry=programs.placement.put(zero_carry(programs, loader), ROWS))
+    return state._replace(carry=programs.placement.put(zero_carry(programs, training_loader(programs, job)), ROWS))
 
 
 def _flat_name(path: jax.tree_util.KeyPath) -> str:

@@ -4,11 +4,11 @@ import dataclasses
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import Array, Float
 
 from rnnjax._src.engine.sharding import REPLICATED, ROWS, Placement
 from rnnjax._src.engine.step import Hyper, TrainState
+from rnnjax._src.runtime.compilation import Program
 from rnnjax._src.runtime.host_table import abstract_arguments, compile_touched_ids, gather_rows, scatter_rows
 from rnnjax._src.runtime.inputs import DeviceBlock, block_specs, training_loader
 from rnnjax._src.runtime.job import Job
@@ -20,10 +20,10 @@ from rnnjax._src.runtime.state import group_hyper, zero_carry
 class Updater:
     """Runs the updates of a block in one dispatch. It donates the state, and does not wait for the result."""
 
-    program: Compiled
+    program: Program
     hyper: Hyper
     placement: Placement
-    touched_ids: Compiled | None  # for a table on the host
+    touched_ids: Program | None  # for a table on the host
 
     def __call__(
         self, state: TrainState, block: DeviceBlock

@@ -9,7 +9,6 @@ A checkpoint is a folder, named for its step, that holds:
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import shutil
@@ -18,28 +17,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
 
 from rnnjax._src.base.errors import RunError, TrainingError
-from rnnjax._src.base.files import verify_checksum, with_checksum, write_json
+from rnnjax._src.base.files import plain_alias, verify_checksum, with_checksum, write_json
 from rnnjax._src.base.host_arrays import fingerprint, is_large
 from rnnjax._src.base.log import note
 from rnnjax._src.base.wording import first_line
-from rnnjax._src.engine.averaging import with_averages
 from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.storage.orbax_support import (
     NpyHandler,
     NpySave,
-    plain_alias,
     restore_arrays,
     single_process_options,
     wait_for_abandoned_work,
     without_tracebacks,
 )
-from rnnjax._src.storage.progress import Progress
+from rnnjax._src.storage.snapshot import Snapshot
 
 KEPT = 2  # the latest, and one to fall back on
 _GROUPS = ("params", "optimizer", "best", "carry")
@@ -47,32 +43,6 @@ _DIGESTS = "files.json"
 _STARTING_A_SAVE = threading.Lock()  # orbax tells saves apart by one counter for the whole process
 _ESCAPED_DOT = "%2E"
 _FULL_DISK_WORDS = ("No space left", "quota exceeded", "ENOSPC")
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """All that a checkpoint holds of one model, on the host and in a form that does not depend on the plan.
-
-    The best weights so far lie beside the latest state, so any single snapshot is enough to resume or to predict.
-
-    Attributes:
-        step: the number of updates done.
-        groups: the arrays by group, and then by name. "params" has the latest weights, "optimizer" their optimizer
-            state, "best" the weights of the best validation, and "carry" the recurrent state between batches. The
-            last two may be empty.
-        progress: the fields of the model's `Progress`.
-    """
-
-    step: int
-    groups: dict[str, Arrays]
-    progress: dict[str, Any]
-
-    @property
-    def chosen(self) -> Arrays:
-        """The weights that the run predicts with: those of the best validation, or else the latest, as averaged."""
-        if Progress(**self.progress).last_is_best:
-            return with_averages(self.groups["params"], self.groups["optimizer"])
-        return self.groups["best"]
 
 
 def _flattened(groups: dict[str, Arrays]) -> Arrays:

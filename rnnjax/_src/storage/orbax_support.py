@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
+from rnnjax._src.base.files import plain_alias
 from rnnjax._src.base.host_arrays import write_npy
 from rnnjax._src.base.process import shared_by_threads
 from rnnjax._src.runtime.state import Arrays
@@ -54,20 +54,6 @@ def single_process_options() -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(
         primary_host=own, active_processes={own}, barrier_sync_key_prefix=f"rnnjax{own}"
     )
-
-
-@contextlib.contextmanager
-def plain_alias(folder: Path) -> Iterator[Path]:
-    """Gives a name for an existing folder that has none of the user's characters in it, where the system has one.
-
-    orbax reads a path as a glob pattern and as a URL, so `[ ]`, `**`, a backslash or `gs:` in it lose the arrays.
-    """
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        alias = Path("/proc/self/fd", str(descriptor))
-        yield alias if alias.is_dir() else folder.resolve()
-    finally:
-        os.close(descriptor)
 
 
 @shared_by_threads

@@ -19,7 +19,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rnnjax._src.base.errors import ConfigError, RunError
@@ -31,10 +31,10 @@ from rnnjax._src.config.root import Config
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.runtime.plan import Plan
-from rnnjax._src.storage.checkpoints import read_latest
 from rnnjax._src.storage.format import DAMAGE, LOCK, damage_explained, locked, read_meta, write_meta
 from rnnjax._src.storage.history import read_records
 from rnnjax._src.storage.saved_run import DECODING_KEYS, SavedRun, changes_of_result
+from rnnjax._src.storage.snapshot import Snapshot
 
 _WRITTEN_BEFORE_META = {LOCK, "config.yaml", "plan.json", "assets"}  # all that a start killed half way can leave
 
@@ -129,9 +129,15 @@ class RunDirectory:
             fingerprint=meta["data_fingerprint"],
             plan=self._read_plan(),
             records=read_records(self.path),
-            latest=functools.partial(read_latest, self.checkpoints.absolute()),
+            latest=self.latest_reader(),
             behaviour=lambda: meta.get("behaviour"),
         )
+
+    def latest_reader(self) -> Callable[[], Snapshot | None]:
+        """Returns a function that reads the latest intact checkpoint, wherever the working directory is by then."""
+        from rnnjax._src.storage.checkpoints import read_latest  # orbax is slow to import
+
+        return functools.partial(read_latest, self.checkpoints.absolute())
 
     def summary(self, step: int) -> dict[str, Any] | None:
         """Returns the stored summary, if it is that of a run which finished at this step."""

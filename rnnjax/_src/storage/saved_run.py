@@ -13,8 +13,8 @@ from rnnjax._src.data.source import Dataset
 from rnnjax._src.runtime.behaviour import Behaviour, note_changed_code, note_unrecorded_code
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.runtime.plan import Plan
-from rnnjax._src.storage.checkpoints import Snapshot
 from rnnjax._src.storage.history import Record
+from rnnjax._src.storage.snapshot import Snapshot
 
 _MAY_CHANGE = (
     "execution",

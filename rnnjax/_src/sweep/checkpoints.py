@@ -20,8 +20,8 @@ from rnnjax._src.base.log import note
 from rnnjax._src.engine.step import Hyper
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, HostState
-from rnnjax._src.storage.checkpoints import Snapshot
 from rnnjax._src.storage.format import DAMAGE
+from rnnjax._src.storage.snapshot import Snapshot
 from rnnjax._src.training.callbacks.checkpoints import Checkpoints, SaveTimer
 from rnnjax._src.training.loop import Loop
 from rnnjax._src.training.trial_state import TrialState

@@ -61,7 +61,8 @@ class Unpacker(pickle.Unpickler):
     """Reads what `pack` wrote, an object for each call of `load`. It is never given a user's file."""
 
     def __init__(self, descriptor: int, start: int) -> None:
-        self._file = np.memmap(f"/dev/fd/{descriptor}", np.uint8, "r")
+        with open(descriptor, "rb", closefd=False) as file:
+            self._file = np.memmap(file, np.uint8, "r")
         self._mapped: dict[int, np.ndarray] = {}
         super().__init__(io.BytesIO(self._file[start:].tobytes()))
 

@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from rnnjax._src.base.cache import cache_dir
 from rnnjax._src.base.errors import RnnjaxError, TrainingError
 from rnnjax._src.base.log import only_errors
@@ -21,23 +23,24 @@ from rnnjax._src.sweep.worker import Worker, open_study
 from rnnjax._src.training.callbacks.signals import StopRequest
 
 SAVE_GRACE_S = 60.0  # for a worker to end its dispatch and save its trials
-_ERROR_STATUS = 3  # of a worker that has met an error of the whole sweep, and has written it to its stdout
-# Before anything is imported: libraries size their thread pools then, and a worker must not outlive its sweep.
+_ERROR_STATUS = 3  # of a worker that has met an error of the whole sweep, and has added it to the file
+# Before anything is imported: libraries size their thread pools then, and a worker must not outlive its sweep. The
+# file with its config comes as its stdout, since every system can hand that on. What it prints goes to stderr.
 _START = """
 import os, signal, sys, threading
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-if sys.argv[3:]:
-    os.sched_setaffinity(0, map(int, sys.argv[3:]))
+descriptor = os.dup(1)
+os.dup2(2, 1)
+if sys.argv[2:]:
+    os.sched_setaffinity(0, map(int, sys.argv[2:]))
 from rnnjax._src.sweep.pool import serve
-serve(int(sys.argv[1]), int(sys.argv[2]))
+serve(descriptor, int(sys.argv[1]))
 """
 
 
 def serve(descriptor: int, start: int) -> None:
     """Runs a worker process to its end. The arguments say where its sweep has left its config."""
-    messages = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a user's code prints must not be taken for a message
     unpacker = handover.Unpacker(descriptor, start)
     register.restore(unpacker.load())  # first, since the config names these parts
     config: WorkerConfig = unpacker.load()
@@ -48,7 +51,8 @@ def serve(descriptor: int, start: int) -> None:
             Worker(config, open_study(config), stop).run()
         status = 0 if stop.signal is None else 128 + stop.signal
     except RnnjaxError as error:
-        print(str(error)[:4000], file=messages, flush=True)
+        os.lseek(descriptor, 0, os.SEEK_END)
+        os.write(descriptor, f"{error}\0".encode(errors="backslashreplace"))
         status = _ERROR_STATUS
     os._exit(status)  # JAX is slow to shut down
 
@@ -58,9 +62,10 @@ class WorkerPool(contextlib.AbstractContextManager):
 
     def __init__(self, config: WorkerConfig, slots: list[WorkerSlot]) -> None:
         self._slots = slots
-        self._processes: dict[int, subprocess.Popen[str]] = {}  # by the number of their slot
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by the number of their slot
         self._file = tempfile.TemporaryFile(dir=cache_dir("data"))  # noqa: SIM115  (closed on exit)
         self._start = handover.pack([register.everything(), config], self._file)
+        self._errors_start = self._file.tell()
 
     def fill(self) -> None:
         """Starts a worker in every free slot."""
@@ -69,13 +74,11 @@ class WorkerPool(contextlib.AbstractContextManager):
         for number, slot in enumerate(self._slots):
             if number in self._processes:
                 continue
-            arguments = [self._file.fileno(), self._start, *slot.cores]
+            arguments = [self._start, *slot.cores]
             self._processes[number] = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, arguments)],
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                pass_fds=[self._file.fileno()],
+                stdout=self._file,
                 env={**os.environ, **slot.environment, "PYTHONPATH": python_path},
             )
 
@@ -87,9 +90,10 @@ class WorkerPool(contextlib.AbstractContextManager):
             if status is None:
                 continue
             del self._processes[number]
-            message, _ = process.communicate()
+            process.communicate()
             if status == _ERROR_STATUS:
-                raise TrainingError(message.strip())
+                errors = np.memmap(self._file, np.uint8, "r")[self._errors_start :].tobytes().decode()
+                raise TrainingError(errors.partition("\0")[0].strip())
             if status != 0:
                 statuses.append(status)
         return statuses

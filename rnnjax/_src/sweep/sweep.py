@@ -12,6 +12,7 @@ from flax import nnx
 
 from rnnjax._src.api.events import UserCallback, callback_list
 from rnnjax._src.base.cache import cache_dir
+from rnnjax._src.base.cache_size import keep_cache_within_limit
 from rnnjax._src.base.errors import ConfigError, DataError, RunError, TrainingError
 from rnnjax._src.base.log import note, say
 from rnnjax._src.base.notebook import is_interactive
@@ -97,6 +98,7 @@ def run_sweep(
     if resume and out is None:
         raise ConfigError("resume=True needs out=, the directory of the sweep.")
 
+    keep_cache_within_limit()
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_preallocation())  # or this process would take most of a worker's GPU
         stack.enter_context(storage_explained(spec.storage))

@@ -1,13 +1,15 @@
 """Builds the model, the data and the job that a config describes, and hands each part only what it needs."""
 
 import dataclasses
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from flax import nnx
 
 from rnnjax._src.base.errors import ConfigError, RunError
 from rnnjax._src.base.log import note, recorded_notes
+from rnnjax._src.config import register
 from rnnjax._src.config.root import Config
 from rnnjax._src.data.arrays import ArraysSpec
 from rnnjax._src.data.batching.order import steps_per_epoch
@@ -22,6 +24,7 @@ from rnnjax._src.nn.layers.embedding import EmbeddingSpec
 from rnnjax._src.nn.layers.user_module import BoundModuleSpec, ModuleSpec, OwnModelSpec
 from rnnjax._src.nn.network import Network, dropout_rates
 from rnnjax._src.nn.token_columns import TokenColumnsSpec
+from rnnjax._src.runtime.compilation import Recent
 from rnnjax._src.runtime.job import Job, ModelBundle
 from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.tasks.task import Objective, Task
@@ -30,6 +33,7 @@ from rnnjax._src.training.monitor import checked_monitor
 from rnnjax._src.training.warm_start import warm_start_weights
 
 DEFAULT_STEPS = 1000
+_RECENT_NETWORKS: Recent[Network] = Recent()
 _NOMINAL_EPOCH = 100  # updates, for an iterator of unknown length
 
 
@@ -162,7 +166,9 @@ def build_bundle(
         layers = _with_category_embedding(layers, task)
     if module is not None or isinstance(layers[0], OwnModelSpec):
         layers = [_bind_module(layers[0], module, task)]
-    network = Network(layers, task.head_spec, config.train.freeze)
+    identity = None if module is not None else _identity(config, schema, layers)
+    network = _RECENT_NETWORKS.get_or_make(identity, (), lambda: Network(layers, task.head_spec, config.train.freeze))
+    network = network.with_rates(layers, task.head_spec)
     if network.abstract_model.head is None:
         task.read_without_head(network.abstract_model.outputs)
     if config.task.target_layout is TargetLayout.NEXT_TOKEN:  # a model that reads ahead would see its targets
@@ -173,7 +179,30 @@ def build_bundle(
         optimizer=config.optimizer,
         precision=config.train.precision,
         averages=config.train.ema is not None,
+        identity=identity,
     )
+
+
+def _identity(config: Config, schema: Schema, layers: Sequence[LayerSpec]) -> str | None:
+    """Digests all that a model's compiled programs depend on, which leaves out the values that are traced.
+
+    A model with a part of the user's own has none: that code may read a variable that has changed since the last run.
+    """
+    if register.used_by(config.model_dump()) or config.task.target_layout is TargetLayout.NAMED:
+        return None
+    untraced_layers = [
+        layer.model_dump() | {key: bool(rate) for key, rate in layer.rates().items()} for layer in layers
+    ]
+    train = config.train
+    facts = (
+        untraced_layers,
+        config.task,
+        config.optimizer.untraced(),
+        train.precision,
+        train.freeze,
+        train.ema is None,
+    )
+    return hashlib.sha256(f"{facts!r}{schema!r}".encode(errors="backslashreplace")).hexdigest()
 
 
 def hyper_of(config: Config, steps: int, rates: Mapping[str, float]) -> Hyper:

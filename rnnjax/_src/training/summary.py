@@ -1,12 +1,11 @@
 """The entries of a run's summary that training itself provides."""
 
-import resource
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
+from rnnjax._src.base.hardware import process_peak_bytes
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.storage.progress import Progress
 
@@ -36,8 +35,7 @@ def timing_summary(seconds: Mapping[str, float], *, compile_s: float, updates: i
 
 def peak_bytes(device: jax.Device) -> dict[str, int]:
     """Returns the most memory that this process has held, and the device too where that keeps count."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    peaks = {"process_peak_bytes": unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    peaks = {"process_peak_bytes": process_peak_bytes()}
     stats = device.memory_stats()
     if stats:
         peaks["device_peak_bytes"] = stats["peak_bytes_in_use"]

@@ -14,9 +14,9 @@ from rnnjax._src.engine.step import Hyper
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, HostState
-from rnnjax._src.storage.checkpoints import Snapshot
 from rnnjax._src.storage.history import Record
 from rnnjax._src.storage.progress import Diverged, Progress, TrialFailure
+from rnnjax._src.storage.snapshot import Snapshot
 
 
 def require_finite(step: int, *groups: Arrays) -> None:

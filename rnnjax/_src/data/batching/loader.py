@@ -1,4 +1,4 @@
-"""Loads blocks of batches ahead of their use, through grain.
+"""Loads blocks of batches. Those that bring their own rows are read ahead of their use, through grain.
 
 One element of the pipeline serves a whole dispatch: an element for each example would be 100 times slower.
 """
@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import grain
 import jax
 import numpy as np
 from jaxtyping import Int
@@ -42,7 +41,7 @@ class Loader:
         streamed: whether each block brings its own rows, instead of pointing into arrays on the device.
         seed: the seed of the shuffle, or None to keep the examples in order.
         own: the adjacent shards that this process loads; by default all.
-        read_ahead: whether a thread prepares the next blocks.
+        read_ahead: whether a thread prepares the next streamed blocks.
     """
 
     examples: Examples
@@ -94,14 +93,13 @@ class Loader:
             return place(self.block(borders[number], borders[number + 1]))
 
         count = len(borders) - 1
-        if count == 1:  # there is nothing to read ahead, and grain takes milliseconds to start
-            yield iter([placed_block(0)])
+        if count == 1 or not (self.streamed and self.read_ahead):  # indices alone are made while the device works
+            yield map(placed_block, range(count))
             return
 
-        if self.read_ahead:
-            options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=BLOCKS_AHEAD)
-        else:
-            options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        import grain  # it takes a while to import
+
+        options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=BLOCKS_AHEAD)
         dataset = grain.MapDataset.range(count).map(placed_block).to_iter_dataset(options)
         with contextlib.closing(iter(dataset)) as iterator:
             yield iterator

@@ -7,9 +7,8 @@ update from `groups`.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import grain
 import numpy as np
 from jaxtyping import Int
 
@@ -20,12 +19,14 @@ from rnnjax._src.base.spec import Count
 from rnnjax._src.data import splits
 from rnnjax._src.data.batching.examples import PADDING
 from rnnjax._src.data.batching.order import batch_indices, permute
-from rnnjax._src.data.live.elements import ORIGIN, Fields, is_indexed, is_live
+from rnnjax._src.data.live.elements import ORIGIN, Fields, is_from_grain, is_indexed, is_live
 from rnnjax._src.data.sequences.spec import SequenceSpec
+
+if TYPE_CHECKING:
+    import grain
 
 _SAMPLED_EXAMPLES = 1000
 _MOST_SAMPLED_BATCHES = 32  # of a source that training must wait for
-_READ_AHEAD = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
 
 
 class LiveOptions(SequenceSpec):
@@ -88,7 +89,7 @@ class IndexedAccess:
     """Reads a `grain.MapDataset` that ends. It is split and shuffled like arrays, and resumes without reading ahead."""
 
     def __init__(
-        self, source: grain.MapDataset, options: LiveOptions, shares: splits.Shares, reader: ElementReader
+        self, source: "grain.MapDataset", options: LiveOptions, shares: splits.Shares, reader: ElementReader
     ) -> None:
         self._reader = reader
         self._source = source
@@ -120,7 +121,9 @@ class IndexedAccess:
             chosen = batch_indices(np.array([step]), len(train), size, self._shuffle_seed)[0]
             return self.read(train[chosen[chosen != PADDING]])
 
-        by_step = grain.MapDataset.range(first_step, 2**31).map(group_of).to_iter_dataset(_READ_AHEAD)
+        import grain
+
+        by_step = _read_ahead(grain.MapDataset.range(first_step, 2**31).map(group_of))
         with contextlib.closing(iter(by_step)) as groups:
             yield from groups
 
@@ -136,7 +139,7 @@ def open_access(
     # With no `split`, nothing is held out: a dataset that repeats or augments would leak into its own test.
     shares = options.shares(sources) if options.split or options.folds else {"train": 1.0}
     source = sources["train"]
-    if isinstance(source, grain.MapDataset) and is_indexed(source):
+    if is_from_grain(source) and is_indexed(source):
         return IndexedAccess(source, options, shares, reader)
 
     assert is_live(source)
@@ -154,10 +157,16 @@ def _sampled_elements(first: Fields | None, batched: bool, options: LiveOptions)
     return ceil_div(examples, len(next(iter(first.values()))))
 
 
+def _read_ahead(dataset: "grain.MapDataset") -> "grain.IterDataset":
+    import grain
+
+    return dataset.to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=8))
+
+
 def _repeat(source: Iterable[object], reader: ElementReader) -> Iterator[Fields]:
     """Iterates over `source` again and again, until a pass gives nothing."""
     while True:
-        elements = iter(source.to_iter_dataset(_READ_AHEAD) if isinstance(source, grain.MapDataset) else source)
+        elements = iter(_read_ahead(source) if is_from_grain(source) else source)
         try:
             filled = reader.fields(elements)
             first = next(filled, None)

@@ -1,9 +1,9 @@
 """Turns the elements of a grain dataset or an iterator, each an example or a batch, into padded `Sequences`."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeGuard
+from typing import Any, Literal, TypeGuard
 
-import grain
 import numpy as np
 
 from rnnjax._src.base.errors import DataError
@@ -28,9 +28,14 @@ def is_live(source: object) -> TypeGuard[Iterable[object]]:
     return isinstance(source, Iterable)
 
 
+def is_from_grain(source: object, kind: Literal["MapDataset", "IterDataset"] = "MapDataset") -> TypeGuard[Any]:
+    """Tells whether `source` is that kind of grain dataset. None can exist until grain is imported, which is slow."""
+    return "grain" in sys.modules and isinstance(source, getattr(sys.modules["grain"], kind))
+
+
 def is_indexed(source: object) -> bool:
     """Returns whether `source` is a `grain.MapDataset` that ends, and so can be read in any order."""
-    return isinstance(source, grain.MapDataset) and len(source) <= _MOST_INDEXED
+    return is_from_grain(source) and len(source) <= _MOST_INDEXED
 
 
 def _fields_of(element: object) -> Fields:
@@ -70,7 +75,7 @@ def looks_like_batch(fields: Fields) -> bool:
 
 def require_an_end(source: Iterable[object]) -> None:
     """Refuses a dataset that is known to be endless."""
-    if isinstance(source, grain.MapDataset) and not is_indexed(source):
+    if is_from_grain(source) and not is_indexed(source):
         raise DataError(f"{ORIGIN}: a dataset to score or predict must end. Remove its repeat().")
 
 

@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import grain
 import numpy as np
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.live.access import ElementReader, IndexedAccess, LiveOptions, SequentialAccess, open_access
-from rnnjax._src.data.live.elements import ORIGIN, require_an_end
+from rnnjax._src.data.live.elements import ORIGIN, is_from_grain, require_an_end
 from rnnjax._src.data.named.examples import all_examples, digest_of, held_out_examples, row_count, schema_of
 from rnnjax._src.data.named.reading import NamedArrays, as_named, require_equal_rows, shapes_of
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.source import Dataset, Live
+
+if TYPE_CHECKING:
+    import grain
 
 
 def prepare_live(options: LiveOptions, sources: Mapping[str, object], held_out: dict[str, NamedArrays]) -> Dataset:
@@ -78,13 +81,13 @@ def _is_batch(source: object, first: NamedArrays) -> bool:
     first_axes = {array.shape[:1] for array in first.values()}
     if len(first_axes) > 1 or () in first_axes:
         return False
-    is_batch = _has_batching(source) if isinstance(source, grain.MapDataset | grain.IterDataset) else True
+    is_batch = _has_batching(source) if is_from_grain(source) or is_from_grain(source, "IterDataset") else True
     guess, otherwise = ("a batch", "false") if is_batch else ("one example", "true")
     note(f"{ORIGIN}: an element like {shapes_of(first)} is taken for {guess}. If not, set data.batched: {otherwise}.")
     return is_batch
 
 
-def _has_batching(dataset: grain.MapDataset | grain.IterDataset) -> bool:
+def _has_batching(dataset: "grain.MapDataset | grain.IterDataset") -> bool:
     return "Batch" in type(dataset).__name__ or any(map(_has_batching, dataset.parents))
 
 

@@ -5,9 +5,11 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
+import shutil
 import threading
 from pathlib import Path
 
@@ -26,7 +28,7 @@ COMPILERS = ("c++", "g++", "clang++")
 FLAGS: tuple[str, ...] = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-exceptions", "-fno-rtti", "-fPIC", "-shared")
 FLAGS += ("-fvisibility-inlines-hidden",)  # or every call within the runtime would go through the linker's table
 
-REMEDY = "Install g++ or clang++, or set CXX to a C++17 compiler."
+REMEDY = 'Install g++ or clang++, or get a compiler with pip install "rnnjax[compiler]", or set CXX to a C++17 one.'
 
 _agreed: set[str] = set()  # the sources that are known in this process to have passed their check
 
@@ -135,13 +137,26 @@ def recipe(source: Path | None = None) -> Recipe:
     if program is None and words:
         raise BuildError(f"the compiler CXX={words[0]} was not found")
     if program is None:
-        raise BuildError("no C++ compiler was found")
+        program = _bundled_compiler()
+        words = [program, "c++"]
 
     # Words before the first flag belong to a launcher, as in "ccache g++".
     first_flag = next((index for index, word in enumerate(words) if word.startswith("-")), len(words))
     # Fast math would fold away the rounding in exp, so not even $CXX may turn it on.
     flags = [*FLAGS, _flag_for_this_cpu(), *words[first_flag:], "-fno-fast-math"]
     return Recipe([program, *words[1:first_flag], *flags], source or SOURCE, HEADERS)
+
+
+def _bundled_compiler() -> str:
+    """Returns the program of the `compiler` extra: Zig, which holds a whole Clang.
+
+    Its first call on a machine also builds the C++ standard library, which takes about a minute.
+    """
+    package = importlib.util.find_spec("ziglang")
+    program = shutil.which("zig", path=os.path.dirname(package.origin)) if package and package.origin else None
+    if program is None:
+        raise BuildError("no C++ compiler was found")
+    return program
 
 
 def _flag_for_this_cpu() -> str:

@@ -4,12 +4,15 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rnnjax._src.runtime import distributed
 from rnnjax._src.runtime.state import HostState
-from rnnjax._src.storage.checkpoints import CheckpointWriter
 from rnnjax._src.training.loop import Callback, Loop
 from rnnjax._src.training.trial_state import TrialState, require_finite
+
+if TYPE_CHECKING:
+    from rnnjax._src.storage.checkpoints import CheckpointWriter
 
 CHECKPOINT_EVERY_S = 60.0
 CHECKPOINT_SHARE = 0.05
@@ -83,6 +86,8 @@ class RunCheckpoints(Checkpoints):
     def attached(self, loop: Loop) -> contextlib.AbstractContextManager[object]:
         if not distributed.leads():
             return contextlib.nullcontext()
+        from rnnjax._src.storage.checkpoints import CheckpointWriter  # orbax is slow to import
+
         self._writer = CheckpointWriter(self._folder, loop.start)
         return self._writer
 

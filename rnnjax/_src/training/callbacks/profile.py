@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 
+from rnnjax._src.base.files import plain_alias
 from rnnjax._src.base.log import say
-from rnnjax._src.storage.orbax_support import plain_alias
 from rnnjax._src.training.loop import Callback, Loop
 
 PROFILE_BORDERS = (2, 4, 6, 8)  # steps after the start; the first dispatch is left out of the trace

@@ -8,9 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 
-import rich.console
-import rich.progress
-
 from rnnjax._src.base.log import logger, say
 from rnnjax._src.base.notebook import NotebookOutput, in_notebook
 from rnnjax._src.report.charts import draw_losses
@@ -46,6 +43,9 @@ class _Bar(_Lines):
     """A bar on a terminal."""
 
     def __init__(self, start: int, steps: int) -> None:
+        import rich.console  # only a terminal needs it
+        import rich.progress
+
         self.interval_s = BAR_EVERY_S
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=None),

@@ -1,0 +1,58 @@
+"""The cache stays within its limit, and only what rnnjax made is ever removed from it."""
+
+import json
+import os
+import time
+
+import pytest
+
+import rnnjax
+from rnnjax._src.base import cache_size
+from rnnjax._src.cli.main import main
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setenv("RNNJAX_CACHE_DIR", str(tmp_path))
+
+    def write(name, idle_hours):
+        file = tmp_path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(bytes(1000))
+        for path in (file, file.parent):
+            os.utime(path, (time.time() - 3600 * idle_hours,) * 2)
+        return file
+
+    return write
+
+
+def test_the_longest_unused_go_first_and_what_may_be_in_use_stays(write, monkeypatch):
+    oldest = write(f"data/{'a' * 32}/values", 50)
+    older = write(f"xla-1/jit_f-{'b' * 64}-cache", 40)
+    newer = write(f"native/handler-{'c' * 16}.so", 30)
+    in_use = [write(f"plans/plan-{'d' * 32}.json", 0), write("sweeps/tmpabcd_123/journal.log", 60)]
+    monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "3.5kB")
+    cache_size.keep_cache_within_limit()
+    assert [file.exists() for file in (oldest.parent, older, newer)] == [False, False, True]
+
+    monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "1B")
+    cache_size.keep_cache_within_limit()
+    assert newer.exists()  # it was checked a moment ago
+    cache_size.shrink_cache(1, spare_recent=True)
+    assert [file.exists() for file in (newer, *in_use)] == [False, True, True]
+
+
+def test_the_command_shows_and_clears_the_cache_but_not_a_users_files(write, capsys):
+    ours = write(f"data/{'a' * 32}/values", 0)
+    theirs = [write("data/sales.csv", 999), write(f"results/{'a' * 32}", 999)]
+    assert main(["cache", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["by_kind"] == {"prepared data": 1000}
+    assert main(["cache", "--clear"]) == 0
+    assert "Removed" in capsys.readouterr().out
+    assert [file.exists() for file in (ours, *theirs)] == [False, True, True]
+
+
+def test_a_limit_that_is_no_size_is_named(monkeypatch):
+    monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "lots")
+    with pytest.raises(rnnjax.ConfigError, match="RNNJAX_CACHE_LIMIT: expected a size"):
+        cache_size.keep_cache_within_limit()
