@@ -144,3 +144,10 @@ def test_the_command_needs_no_training_data_and_gives_the_same_table(run, tmp_pa
     (tmp_path / "run" / "assets" / "calibration.json").unlink()
     pd.testing.assert_frame_equal(rnnjax.load(tmp_path / "run").backtest(FRAME), run.backtest(FRAME), rtol=1e-4)
     assert "this data is split as that was" in capsys.readouterr().err
+
+
+def test_no_column_of_a_new_series_depends_on_its_future(run):
+    new = hourly(seed=9).assign(shop="new")
+    changed = new.assign(load=new["load"].where(new.index < 190, 50 * new["load"]))
+    before, after = (run.backtest(frame)[:-12] for frame in (new, changed))
+    pd.testing.assert_frame_equal(before, after)

@@ -165,6 +165,15 @@ def test_the_score_table_leaves_a_gap_for_a_metric_that_a_baseline_lacks():
     ]
 
 
+def test_the_columns_of_the_score_table_never_touch():
+    scores = {
+        "val": {"count": 1, "mse": 1.5e11, "mae": 8.4e10},
+        "test": None,
+        "baselines": {"long_seasonal": {"mse": 2e22}},
+    }
+    assert [len(line.split()) for line in score_table(scores).splitlines()] == [3, 4, 2]
+
+
 def test_a_cell_cannot_become_a_formula():
     frame = pd.DataFrame({"=id": ["=1+1", "@x", "-5", "plain"], "y": [-1.5, 2, 3, 4]})
     assert to_csv(frame) == "'=id,y\n'=1+1,-1.5\n'@x,2.0\n-5,3.0\nplain,4.0\n"

@@ -32,6 +32,7 @@ def seasonal(series, rows, *periods):
 def guessed(tmp_path):
     def guess(frame, *overrides, target="y", horizon=None):
         frame.to_csv(tmp_path / "a.csv", index=False)
+        (tmp_path / "a.yaml").unlink(missing_ok=True)
         output = str(tmp_path / "a.yaml")
         init(
             str(tmp_path / "a.csv"),
@@ -137,3 +138,39 @@ def test_what_init_writes_beats_the_seasonal_forecast_on_most_series_and_can_be_
     forecast = run.predict(frame)["y"].to_numpy().reshape(12, -1, 1)
     np.testing.assert_allclose(run.stream()(frame), forecast, rtol=1e-4)
     assert list(run.export(tmp_path / "m.onnx")["inputs"]) == ["x"]
+
+
+@pytest.mark.parametrize("short", [6, 40])
+def test_very_short_series_do_not_shorten_the_window_of_the_others(short, guessed):
+    stubs = long_table(seasonal(short, 10, 7)).assign(unique_id=lambda frame: "new " + frame["unique_id"])
+    assert guessed(pd.concat([long_table(seasonal(14, 400, 7)), stubs]), horizon=14).data.window == 28
+
+
+@pytest.mark.parametrize("series, rows, horizon", [(10, 48, 12), (5, 30, 12), (1, 72, 18)])
+def test_a_few_short_series_get_a_split_that_holds_the_horizon(series, rows, horizon, guessed):
+    assert len(guessed(long_table(seasonal(series, rows, 12)), horizon=horizon).data.split) == 3
+
+
+def test_a_test_file_takes_no_share_of_the_split(guessed, tmp_path):
+    long_table(seasonal(2, 100, 7)).to_csv(tmp_path / "test.csv", index=False)
+    assert guessed(long_table(seasonal(2, 200, 7)), f"data.test_path={tmp_path / 'test.csv'}").data.split == [
+        0.85,
+        0.15,
+        0,
+    ]
+
+
+def test_zeros_rule_out_logarithms_and_decimals_rule_out_counts(guessed):
+    values = seasonal(8, 200, 7)
+    values[:, -30:] = 0
+    assert guessed(long_table(values * (RNG.uniform(size=values.shape) < 0.1))).task.loss == "mae"
+    assert guessed(long_table(values)).task.normalise is True
+
+
+def test_a_season_is_found_though_rows_are_absent(guessed):
+    assert guessed(long_table(seasonal(1, 500, 7)).sample(frac=0.85, random_state=0).sort_index()).task.season == 7
+
+
+def test_two_subjects_are_one_to_train_on_and_one_to_test(guessed):
+    log = long_runs().query("subject < 'p2'").assign(t=lambda log: log.index).drop(columns="session")
+    assert guessed(log, target="activity").data.split == [1, 0, 1]

@@ -40,6 +40,9 @@ def test_a_normalised_forecast_follows_the_size_of_its_window(task, shift):
     x = hourly()[["load"]].to_numpy()[None, :8]
     np.testing.assert_allclose(run.predict(7 * x + shift), 7 * run.predict(x) + shift, rtol=1e-4, atol=1e-2)
     np.testing.assert_allclose(run.predict(0 * x + 123), 123, rtol=1e-5)
+    if task["normalise"] == "log":
+        with_outage = x * (np.arange(8) // 2 != 2)[:, None]
+        np.testing.assert_allclose(run.predict(with_outage), run.predict(x), rtol=0.1)
 
 
 @SLOW

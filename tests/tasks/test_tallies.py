@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import config, sequences, shops
 
@@ -117,3 +118,30 @@ def test_a_split_of_under_four_horizons_gets_no_interval():
     summary = judged(np.ones((1, 30)), np.full((1, 30), 2.0), reach=12)
     assert summary["gain"]["low"] is None
     assert "too short to tell that from chance" in verdict(summary, SCORECARD)
+
+
+def test_an_interval_holds_a_loss_of_any_size():
+    gain = judged(np.full((10, 5), 60.0), np.ones((10, 5)))["gain"]
+    assert gain["low"] == gain["high"] == -59
+
+
+@pytest.mark.parametrize("carry", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_seasonal_baseline_goes_by_time_where_rows_are_absent_and_reads_no_row_past_the_origin(carry):
+    rng = np.random.default_rng(0)
+    days = np.flatnonzero((rng.uniform(size=200) > 0.15) & (np.arange(200) // 12 != 14))
+    frame = pd.DataFrame({"day": days, "y": 100 * (days % 7) + days / 10})
+    data = {"targets": "y", "time": "day", "window": 4, "carry": carry}
+    run = rnnjax.train(config(data=data, task={"horizon": 9}), data=frame)
+    assert run.summary["gain"]["baseline"] == "seasonal"
+    for row in run.backtest(frame, stride=1).query("origin > 30").itertuples():
+        known = frame[(days <= row.origin) & (days % 7 == row.day % 7)]
+        assert row.baseline == pytest.approx(known["y"].iloc[-1], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_series_of_zeros_is_forecast_exactly_and_left_out_of_the_share_won():
+    frame = FRAME.assign(load=FRAME["load"].where(FRAME["shop"] != "s0", 0))
+    task = {"horizon": 3, "normalise": True}
+    summary = rnnjax.train(config(data=DATA | {"scale_by": "series"}, task=task), data=frame).summary
+    assert (summary["series"]["s0"]["smape"], summary["series"]["s0"]["mase"]) == (0, None)
+    assert summary["verdict"].endswith("of the 8 series.")

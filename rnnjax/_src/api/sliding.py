@@ -26,6 +26,26 @@ def _why_not_carry(bundle: ModelBundle) -> str | None:
     return bundle.task.why_not_carry()
 
 
+def _slides_by_default(bundle: ModelBundle, carries: bool) -> bool:
+    """Says whether a model of windows gets a sliding one unasked. Those that can do without have always done so."""
+    task = bundle.task
+    if task.fixed_window or task.schema.series_columns:
+        return True
+    return carries and bool(task.schema.future_features or _why_not_carry(bundle))
+
+
+def _asked_steps(asked: bool | int, trained: int | None) -> int | None:
+    if asked is False:
+        return None
+    if asked is True:
+        if trained is None:
+            raise ConfigError("window: this run was not trained on windows of a table. Give the number of steps.")
+        return trained
+    if not isinstance(asked, numbers.Integral) or asked < 1:
+        raise ConfigError(f"window must be True, False or a number of steps, but is {asked!r}.")
+    return int(asked)
+
+
 def sliding_window(bundle: ModelBundle, trained: int | None, asked: bool | int | None, *, carries: bool) -> int | None:
     """Returns the steps of the sliding window of a stream or an export, or None if it has none.
 
@@ -36,32 +56,30 @@ def sliding_window(bundle: ModelBundle, trained: int | None, asked: bool | int |
         carries: whether sequences arrive in pieces, so that without a window the state is carried.
     """
     task = bundle.task
-    if asked is not None and (not isinstance(asked, numbers.Integral) or (int(asked) < 1 and asked is not False)):
-        raise ConfigError(f"window must be True, False or a number of steps, but is {asked!r}.")
-    if asked is True and trained is None:
-        raise ConfigError("window: this run was not trained on windows of a table. Give the number of steps.")
-    if asked is None and trained is not None:
-        reads_a_table = task.schema.series_columns or (carries and task.schema.future_features)
-        asked = bool(reads_a_table or task.fixed_window or (carries and _why_not_carry(bundle)))
-        if carries and not asked:
-            note(
-                f"the state is carried, but the model was trained on windows of {trained:,} steps, so after that many "
-                "its results drift from those of predict. For a sliding window, pass window=True or --window."
-            )
+    if asked is not None:
+        steps = _asked_steps(asked, trained)
+    else:
+        steps = trained if trained and _slides_by_default(bundle, carries) else None
 
-    steps = trained if asked is True else int(asked or 0) or None
     if task.fixed_window and steps != trained:
         raise ConfigError(f"window: the model reads exactly {trained:,} steps. Leave the argument out.")
     if steps and (task.schema.carried or task.stream_decoder(1, False)):
         raise ConfigError(
             "window: this model reads a sequence from its start, and has no window. Leave the argument out."
         )
-    reason = _why_not_carry(bundle) if carries and steps is None and not task.why_not_stream() else None
+    if steps or not carries or task.why_not_stream():  # the caller reports that last one
+        return steps
+    reason = _why_not_carry(bundle)
     if reason:
         raise ConfigError(
             f"this run cannot stream or export with a carried state: {reason}. Or ask for a sliding window."
         )
-    return steps
+    if trained and asked is None:
+        note(
+            f"the state is carried, but the model was trained on windows of {trained:,} steps, so after that many its "
+            "results drift from those of predict. For a sliding window, pass window=True or --window."
+        )
+    return None
 
 
 class SlidingStream(Stream):

@@ -21,12 +21,12 @@ def score_table(scores: Mapping[str, Any]) -> str:
     for baseline, metrics in scores["baselines"].items():
         rows[f"  {baseline}"] = metrics
 
-    widths = [max(len(column) + 2, _MIN_COLUMN_WIDTH) for column in columns]
+    lines = {"": columns} | {label: [_cell(metrics, column) for column in columns] for label, metrics in rows.items()}
+    widths = [max(_MIN_COLUMN_WIDTH, *(len(cell) + 2 for cell in cells)) for cells in zip(*lines.values(), strict=True)]
     label_width = max(_MIN_LABEL_WIDTH, *map(len, rows))
-    lines = [_line("".ljust(label_width), columns, widths)]
-    for label, metrics in rows.items():
-        lines.append(_line(label.ljust(label_width), [_cell(metrics, column) for column in columns], widths))
-    return "\n".join(lines)
+    return "\n".join(
+        label.ljust(label_width) + "".join(map(str.rjust, cells, widths)) for label, cells in lines.items()
+    )
 
 
 def side_by_side(rows: Sequence[Mapping[str, object]]) -> str:
@@ -44,7 +44,3 @@ def _cell(metrics: Mapping[str, float | None], column: str) -> str:
     if column == "count":
         return f"{metrics[column]:,}"
     return format_score(find_metric(column), metrics[column])
-
-
-def _line(label: str, cells: list[str], widths: list[int]) -> str:
-    return label + "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))

@@ -62,11 +62,11 @@ def _evidence(metric: Metric, summary: Mapping[str, Any]) -> str:
     if not (is_finite(gain["low"]) and is_finite(gain["high"])):
         evidence = " The split is too short to tell that from chance."
     else:
-        low, high = (f"{100 * gain[end]:.1f}" for end in ("low", "high"))
+        low, high = (f"{100 * gain[end]:,.1f}" for end in ("low", "high"))
         ends = f"{low} to {high} points" if metric.is_share else f"{low}% to {high}%"
         evidence = f" The gain's 95% interval is {ends}, by a bootstrap over {gain['count']:,} {gain['resampled']}."
     if "series_won" in gain:
-        evidence += f" It wins on {gain['series_won']:.0%} of the {len(summary['series']):,} series."
+        evidence += f" It wins on {gain['series_won']:.0%} of the {gain['series_compared']:,} series."
     return evidence
 
 
@@ -75,7 +75,11 @@ def _outcome(metric: Metric, ours: float, theirs: float, gain: Mapping[str, Any]
     their_error = metric.as_error(theirs)
     may_be_chance = is_finite(gain.get("low")) and is_finite(gain.get("high")) and gain["low"] <= 0 <= gain["high"]
     if our_error >= their_error:
-        return "does not beat it, and only ties it" if may_be_chance else "does not beat it"
+        return (
+            "does not beat it, though the difference may be chance, which is a tie"
+            if may_be_chance
+            else "does not beat it"
+        )
     if may_be_chance or their_error - our_error < TIE * abs(their_error):
         return "only ties it"
     if metric.is_share or metric.higher_is_better or our_error < 0:  # only an error above 0 shrinks by a share

@@ -32,7 +32,7 @@ def compile_touched_ids(programs: Programs, loader: Loader) -> Program | None:
 def abstract_arguments(programs: Programs, shardings: PyTree, loader: Loader) -> PyTree:
     """Returns the shapes in which a program gets the arrays of these shardings, with the loader's batches."""
     touched_ids = compile_touched_ids(programs, loader)
-    host_rows = touched_ids.out_info.shape[0] if touched_ids else 0
+    host_rows = touched_ids.compiled.out_info.shape[0] if touched_ids else 0
     return jax.tree.map(lambda sharding: sharding.abstract(host_rows), shardings)
 
 

@@ -73,7 +73,7 @@ def pinball(
 def symmetric_error(predicted: Array, y: Array, zero: Array) -> Array:
     """Returns the terms of sMAPE, from 0 to 2, for z-scores of which `zero` stands for 0. 0 against 0 gives 0."""
     size = abs(predicted - zero) + abs(y - zero)
-    is_sizeable = size > 1e-6 * abs(zero)  # below that, both are 0 but for rounding
+    is_sizeable = size > 1e-6 * abs(zero) + 1e-15  # below that, both are 0 but for rounding
     return jnp.where(is_sizeable, 2 * abs(predicted - y) / jnp.where(is_sizeable, size, 1), 0)
 
 

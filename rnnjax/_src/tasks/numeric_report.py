@@ -46,6 +46,8 @@ def _table_section(task: Task, views: TableViews) -> list[Block]:
         caption += f", with forecasts of {horizon} steps laid end to end"
     if len(views.series) > 1:
         caption += f". The series are ranked by their {task.scorecard().metrics[task.headline()].title}"
+    if len(task.schema.targets) > SHOWN_TARGETS:
+        caption += f". These are the first {SHOWN_TARGETS} of {len(task.schema.targets):,} targets"
     blocks: list[Block] = [_PREDICTIONS, Paragraph(f"{caption}.")]
     for view in views.series:
         for column in range(min(len(task.schema.targets), SHOWN_TARGETS)):

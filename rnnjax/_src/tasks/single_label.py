@@ -160,13 +160,13 @@ class Classification(Task[ClassifierKeys]):
             return ""
         split = "test" if summary["test"] else "validation"
         remark = (
-            f"The {split} split has only {len(self.classes) - len(absent):,} of the {len(self.classes):,} classes of "
+            f"The {split} split lacks {len(absent):,} of the {len(self.classes):,} classes of "
             f"training, so it says nothing of {list_some(absent)}."
         )
         if self.classes[int(np.argmax(self.schema.class_counts or 0))] in absent:
             commonest_share = max(counts.values()) / sum(counts.values())
             remark += (
-                " That includes the baseline's answer, so beating the baseline proves nothing: always giving the "
+                " That includes the baseline's answer, so the baseline is no test of the model: always giving the "
                 f"split's own commonest class would be right {commonest_share:.1%} of the time."
             )
         if self.schema.columns:

@@ -17,7 +17,7 @@ _FEWEST_SERIES = 8  # that are resampled whole
 _FEWEST_BLOCKS = 4
 _MOST_BLOCKS = 20
 _MOST_GROUPS = 500  # more series are resampled in so many fixed groups
-_WORST_GAIN = -10.0  # stands in where a resample leaves the baseline without any error
+_WORST_GAIN = -1000.0  # stands in where a resample leaves the baseline without any error
 
 ByMetric = dict[str, Float[np.ndarray, "rows 2 parts"]]  # numerators and denominators, as `task.tally` makes them
 
@@ -81,7 +81,8 @@ class Tallies:
         by_series["baseline"] = self._scores(name, self._by_series(theirs))
         if not scorecard.metrics[name].is_share:  # a series may hold one class, which the baseline then always gets
             wins = by_series[name] < by_series["baseline"]
-            gain["series_won"] = float(wins.sum() / max(np.isfinite(by_series["baseline"]).sum(), 1))
+            gain["series_compared"] = int(np.isfinite(by_series["baseline"]).sum())
+            gain["series_won"] = float(wins.sum() / max(gain["series_compared"], 1))
         rows = np.stack(list(by_series.values()), axis=1).tolist()
         series = {
             series_name(key): dict(zip(by_series, row, strict=True)) for key, row in zip(self._keys, rows, strict=True)
@@ -127,7 +128,7 @@ def _gains(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     if metric.is_share:
         return metric.as_error(theirs) - metric.as_error(ours)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.nan_to_num(1 - ours / theirs).clip(min=_WORST_GAIN)
+        return np.nan_to_num(1 - ours / theirs, neginf=_WORST_GAIN)
 
 
 def _tail(groups: int) -> float:

@@ -43,13 +43,26 @@ class WindowScale(NamedTuple):
         return jnp.exp(jnp.minimum(forecast, _LARGEST_LOG_RATIO) + self.centre[:, None]) + self.origin[:, None]
 
 
+def _without_outages(window: Seq, rounding: Array) -> Float[Array, "batch time targets"]:
+    """Replaces each value of 0 or less that a positive one follows by the mean of the positive ones.
+
+    In positive data it is an outage or a stock-out, and its logarithm would outweigh all the rest of its window.
+    """
+    sizes = jnp.maximum(window.cleared().values, 0)
+    is_positive = (sizes > rounding).astype(jnp.float32)
+    positives_so_far = jnp.cumsum(is_positive, axis=1)
+    positives = positives_so_far[:, -1:]
+    is_outage = (is_positive == 0) & (positives_so_far < positives)
+    return jnp.where(is_outage, sizes.sum(1, keepdims=True) / jnp.maximum(positives, 1), sizes)
+
+
 def rescaled(
     window: Seq, zero: Array, *, normalise: Normalise, relative: bool
 ) -> tuple[Float[Array, "batch time targets"], WindowScale]:
     """Returns windows of z-scores on their own scales. `zero` is the z-score that stands for 0."""
     origin = None
     if normalise == "log":
-        sizes = jnp.maximum(window.values - zero, 0)
+        sizes = _without_outages(window.with_values(window.values - zero), rounding=1e-6 * abs(zero))
         offset = _LOG_OFFSET * pool(window.with_values(sizes), "mean") + _TINY
         window = window.with_values(jnp.log(sizes + offset))
         origin = zero - offset
@@ -59,7 +72,11 @@ def rescaled(
     if not normalise:
         return changes.values, WindowScale(centre=last, spread=None, origin=None)
     mean_change = pool(changes, "mean")
-    spread = jnp.sqrt(pool(changes.with_values(jnp.square(changes.values - mean_change)), "mean") + _TINY**2)
+    variance = pool(changes.with_values(jnp.square(changes.values - mean_change)), "mean")
+    divisor = jnp.sqrt(variance + _TINY**2)
+    spread = jnp.where(variance > 0, divisor, 0)  # so that a flat window is continued exactly
     if relative:
-        return changes.values / spread, WindowScale(centre=last, spread=spread, origin=origin)
-    return (changes.values - mean_change) / spread, WindowScale(centre=last + mean_change, spread=spread, origin=origin)
+        return changes.values / divisor, WindowScale(centre=last, spread=spread, origin=origin)
+    return (changes.values - mean_change) / divisor, WindowScale(
+        centre=last + mean_change, spread=spread, origin=origin
+    )

@@ -67,6 +67,6 @@ def test_a_group_that_cannot_split_is_refused(data, words):
 
 def test_the_verdict_says_which_classes_a_split_in_time_leaves_out():
     verdict = rnnjax.train(settings(split=[0.9, 0, 0.1]), data=sensor_log()).summary["verdict"]
-    assert "only 1 of the 3 classes of training, so it says nothing of 'sit', 'walk'" in verdict
-    assert "beating the baseline proves nothing" in verdict
+    assert "lacks 2 of the 3 classes of training, so it says nothing of 'sit', 'walk'" in verdict
+    assert "the baseline is no test of the model" in verdict
     assert "data.group" in verdict

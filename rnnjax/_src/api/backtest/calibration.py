@@ -7,7 +7,7 @@ from rnnjax._src.api.backtest.rolling import Splits, predict_from, sampled
 from rnnjax._src.api.contents import RunContents
 from rnnjax._src.base.log import note
 from rnnjax._src.base.spec import Spec
-from rnnjax._src.data.table.history import History
+from rnnjax._src.data.table.history import History, Origins
 
 _PRIOR_ROWS = 24  # the weight, in validation rows, of the guess that a series errs as its naive forecast suggests
 _QUANTILES = np.linspace(0, 1, 2001)
@@ -34,10 +34,13 @@ class Calibration(Spec):
     sizes: list[float]
     last_times: dict[str, dict[str, int | float]]
 
-    def deviations(self, history: History) -> Float[np.ndarray, "series steps targets"]:
-        """Returns the standard deviation of a residual."""
-        guesses = history.naive_error() * self.of_naive
-        usual = np.array([self.by_series.get(*pair) for pair in zip(history.panel.series_keys(), guesses, strict=True)])
+    def deviations(self, history: History, origins: Origins) -> Float[np.ndarray, "origins steps targets"]:
+        """Returns the standard deviation of a residual. That of a new series goes by its past alone."""
+        unknown = [np.nan] * len(self.of_naive)
+        by_series = np.array([self.by_series.get(key, unknown) for key in history.panel.series_keys()])
+        usual = by_series[history.series_of(origins)]
+        if np.isnan(usual).any():
+            usual = np.where(np.isnan(usual), history.naive_error_so_far(origins) * self.of_naive, usual)
         return usual[:, None] * self.by_step
 
     def size_below(self, share: float) -> float:
@@ -75,8 +78,9 @@ def calibrate(run: RunContents, splits: Splits) -> Calibration:
     predicted = predict_from(run, history, sampled(history, history.origins(inside)))
     sizes = np.abs(predicted.truth - predicted.model)
     series = history.series_of(predicted.origins)
-    naive = history.naive_error()
+    naive = history.naive_error(history.panel.borders[:-1])
     of_naive = _mean(sizes / naive[series, None], (0, 1))
+    naive = np.where(np.isnan(naive), np.fmin.reduce(naive, initial=1), naive)  # a constant series hardly errs
 
     totals, counts = np.zeros((2, *naive.shape))
     np.add.at(totals, series, np.nansum(sizes, 1))

@@ -81,6 +81,11 @@ def sampled(history: History, origins: Origins) -> Origins:
     return np.sort(np.random.default_rng(0).choice(origins, ceil_div(len(origins) * _SAMPLED_VALUES, values), False))
 
 
+def _is_among(numbers: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    """Does what `np.isin` does, without sorting its second argument again for every batch."""
+    return rising[np.searchsorted(rising, numbers).clip(max=len(rising) - 1)] == numbers
+
+
 @jax_scope()
 def predict_from(run: RunContents, history: History, origins: Origins) -> Predicted:
     """Predicts from each of these rows, which are in rising order, as if it were the latest."""
@@ -91,9 +96,9 @@ def predict_from(run: RunContents, history: History, origins: Origins) -> Predic
     outputs = []
     for indices, (output, baselines, _, _) in evaluation.by_batch(programs, run.params, examples, "compare"):
         in_example = output.shape[1] // history.steps  # several, in a chunk of a stream
-        candidates = (indices[:, None] * in_example + np.arange(in_example)).ravel()
-        wanted = places[np.searchsorted(places, candidates).clip(max=len(places) - 1)] == candidates
-        found.append(candidates[wanted])
+        places_in_batch = (indices[:, None] * in_example + np.arange(in_example)).ravel()
+        wanted = _is_among(places_in_batch, places)
+        found.append(places_in_batch[wanted])
         outputs.append(
             [array.reshape(-1, history.steps, array.shape[2])[wanted] for array in (output, *baselines.values())]
         )

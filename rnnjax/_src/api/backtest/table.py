@@ -93,9 +93,14 @@ def _refitted_predictions(
     """Trains a new model for each round of origins, on the rows before its targets alone."""
     every_row = history.rows(np.ones(history.panel.row_count, bool))
     parts = []
-    numbers = np.unique(rounds)[::-1].tolist()
-    for done, number in enumerate(numbers):
-        say(f"backtest: training for origin {done + 1} of {len(numbers)}.")
+    if history.panel.times.dtype.kind == "M" and len(np.unique(history.ticks()[origins[rounds == rounds.min()]])) > 1:
+        note(
+            "the series end on different dates, and each is cut at its own origin. So the model for one that ends "
+            "early has trained on later rows of the others. To rule that out, cut the table at one date."
+        )
+    earliest_first = np.unique(rounds)[::-1].tolist()
+    for done, number in enumerate(earliest_first):
+        say(f"backtest: training for origin {done + 1} of {len(earliest_first)}.")
         with only_errors(), held_notes():
             try:
                 refitted = train_again(run, history.before_round(number, stride), out=None)
@@ -117,7 +122,7 @@ def _values(
     false_alarms: float,
 ) -> dict[str, np.ndarray]:
     """Returns the columns that each target has, as [origins, steps, targets]."""
-    deviations = calibration.deviations(history)[history.series_of(predicted.origins)]
+    deviations = calibration.deviations(history, predicted.origins)
     lower, upper = band_of(run, predicted.model, predicted.band, deviations, calibration, level)
     residual = predicted.truth - predicted.model
     score = residual / deviations

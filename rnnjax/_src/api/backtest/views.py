@@ -46,7 +46,7 @@ def table_views(run: RunContents, splits: Splits, calibration: Calibration) -> T
         errors={
             name: values - predicted.truth for name, values in {"model": predicted.model, **predicted.baselines}.items()
         },
-        naive_error=history.naive_error()[history.series_of(sample), None],
+        naive_error=history.naive_error(sample)[:, None],
     )
 
 
@@ -89,7 +89,7 @@ def _view(
     first_row = history.panel.borders[number]
     truth_rows = np.arange(max(rows[0, 0] - 2 * history.steps, first_row), rows[-1, -1] + 1)
     times = _plotted(history.times(rows.ravel())).reshape(rows.shape)
-    deviations = calibration.deviations(history)[number]
+    deviations = calibration.deviations(history, predicted.origins)
     band = band_of(run, predicted.model, predicted.band, deviations, calibration)
     reaches_the_end = history.rows_to_end(rows[-1, -1]) <= history.steps
     rows_of_series = history.panel.series_numbers() == number
@@ -98,7 +98,7 @@ def _view(
         truth=Stretch(times=_plotted(history.times(truth_rows))[None], values=history.truth(truth_rows)[None]),
         model=Stretch(times=times, values=predicted.model, band=band),
         baseline=Stretch(times=times, values=predicted.baselines[rival]),
-        future=_future(run, history.rows(rows_of_series), deviations, calibration) if reaches_the_end else None,
+        future=_future(run, history.rows(rows_of_series), deviations[-1], calibration) if reaches_the_end else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,13 @@ import pandas as pd
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.spec import as_list
 from rnnjax._src.cli.init.draft import Draft
-from rnnjax._src.cli.init.splits import LEAST_TRAINING_SHARE, guess_split, holds_out_whole_series, usual_length
+from rnnjax._src.cli.init.splits import guess_split, training_share, usual_length
 from rnnjax._src.data.table.calendar import find_frequency, season_of
 from rnnjax._src.data.table.covariates import choose_cycles
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.seasons import Series, find_seasons, sampled_series
 from rnnjax._src.data.table.timetable import fit_timetable, season_of_timetable
+from rnnjax._src.tasks.losses import COUNT_LOSSES
 
 USUAL_WINDOW = 32
 _LONGEST_SHORT_SEASON = 300  # of which a window holds two or more
@@ -26,6 +28,16 @@ _MANY_TARGETS = 3
 _DRIFTING_TARGET = 0.8
 _DRIFTING_INPUT = 0.98
 _DICKEY_FULLER = 20.7  # the 1% critical value of their test for a unit root, by the coefficient
+
+
+class _Traits(NamedTuple):
+    """Describes the targets of a forecast."""
+
+    samples: list[list[Series]]  # of each target's training rows
+    is_many: bool  # there are many series, or ones of very different sizes
+    is_seasonal: bool  # a season fits into the window
+    drifts: bool
+    lowest: float  # in any row
 
 
 def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]) -> None:
@@ -44,36 +56,57 @@ def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str
         with contextlib.suppress(DataError):  # there are no dates, or no cycle repeats
             draft.guess("data.calendar", choose_cycles(True, panel, train), "these cycles repeat in the training rows")
 
-    columns = (panel.table.numbers(name, "data.targets") for name in targets)
-    never_negative = not any((values < 0).any() for values in columns)
-    is_many = panel.series_count >= _MANY_SERIES or _differ_in_size(samples[0])
-    are_counts = never_negative and all(map(_are_counts, samples)) and _guess_count_loss(draft, samples[0], seasons)
-    if never_negative and not are_counts:
-        draft.guess("task.non_negative", True, "no value is negative, so no forecast will be")
-    if panel.series_count > 1 and not are_counts:
-        if is_many and draft.value("data.scale") in (None, True):
-            draft.guess("data.scale_by", "series", "each series then weighs alike in the loss")
-        if not draft.value("task.quantiles"):
-            draft.guess("task.loss", "mae", "many series are judged by MASE, which is an absolute error")
-
+    lowest = min(np.fmin.reduce(panel.table.numbers(name, "data.targets")) for name in targets)
+    traits = _Traits(
+        samples=samples,
+        is_many=panel.series_count >= _MANY_SERIES or _differ_in_size(samples[0]),
+        is_seasonal=any(season <= window for season in seasons),
+        drifts=all(_of_most(sample, lambda series: _drifts(series, horizon)) for sample in samples),
+        lowest=lowest,
+    )
+    _guess_loss(draft, traits, seasons, several_series=panel.series_count > 1)
     listed = draft.value("data.inputs")
     if draft.value("data.carry") or (listed is not None and not set(targets) <= set(map(str, as_list(listed)))):
         return  # the rest reads the targets' own past in a window
-    is_seasonal = any(season <= window for season in seasons)
-    drifts = all(_of_most(sample, lambda series: _drifts(series, horizon)) for sample in samples)
-    if is_many or (drifts and (is_seasonal or are_counts)):
-        in_proportion = (
-            never_negative and not are_counts and all(_in_proportion(each, window, is_many) for each in samples)
-        )
-        _guess_normalise(draft, in_proportion)
-    elif drifts:
-        draft.guess("task.relative", True, "the level drifts, so the model predicts the change from the last value")
-    if drifts and not is_many:
+    _guess_window_scale(draft, traits, window)
+    if traits.drifts and not traits.is_many:
         _leave_out_drifting_inputs(draft, panel, train, targets, inputs)
-    if is_seasonal or (is_many and not are_counts):
-        draft.guess("task.linear", True, "a linear map of the window gives the model seasons and trends to start from")
     if len(targets) >= _MANY_TARGETS and reads_only_targets:
         draft.guess("task.per_column", True, "each target is then an example of its own")
+
+
+def _models_counts(draft: Draft) -> bool:
+    return draft.value("task.loss") in COUNT_LOSSES
+
+
+def _guess_loss(draft: Draft, traits: _Traits, seasons: list[int], several_series: bool) -> None:
+    """Guesses the loss, what it is scaled by, and whether a forecast may be negative."""
+    allows_counts = not (draft.value("task.relative") or draft.value("data.scale_by") == "series")
+    if allows_counts and traits.lowest >= 0 and all(map(_are_counts, traits.samples)):
+        _guess_count_loss(draft, traits.samples[0], seasons)
+    if _models_counts(draft):
+        return
+    if traits.lowest >= 0:
+        draft.guess("task.non_negative", True, "no value is negative, so no forecast will be")
+    if traits.is_many and draft.value("data.scale") in (None, True):
+        draft.guess("data.scale_by", "series", "each series then weighs alike in the loss")
+    if several_series and not draft.value("task.quantiles"):
+        draft.guess("task.loss", "mae", "several series are judged by MASE, which is an absolute error")
+
+
+def _guess_window_scale(draft: Draft, traits: _Traits, window: int) -> None:
+    """Guesses how each window is scaled, and whether a linear map reads it too."""
+    counts = _models_counts(draft)
+    if traits.is_many or (traits.drifts and (traits.is_seasonal or counts)):
+        in_proportion = traits.is_many or all(_varies_with_level(sample, window) for sample in traits.samples)
+        if traits.lowest > 0 and in_proportion and not counts:
+            draft.guess("task.normalise", "log", "the values are positive, so each window is read by its own ratios")
+        else:
+            draft.guess("task.normalise", True, "levels differ, so each window is put on a scale of its own")
+    elif traits.drifts:
+        draft.guess("task.relative", True, "the level drifts, so the model predicts the change from the last value")
+    if traits.is_seasonal or (traits.is_many and not counts):
+        draft.guess("task.linear", True, "a linear map of the window gives the model seasons and trends to start from")
 
 
 def _guess_seasons(draft: Draft, sample: Sequence[Series], of_calendar: int | None) -> list[int]:
@@ -99,9 +132,8 @@ def _guess_horizon(draft: Draft, rows: int, season: int | None) -> int:
 
 def _guess_window(draft: Draft, panel: Panel, horizon: int, seasons: list[int], of_calendar: int | None) -> int:
     """Looks back a few short seasons or two long ones, but leaves the shorter series enough windows to train on."""
-    rows = int(np.quantile(panel.lengths, 0.25))
-    training_rows = rows if holds_out_whole_series(draft) else int(LEAST_TRAINING_SHARE * rows)
-    longest = training_rows - horizon
+    rows = usual_length(panel, quantile=0.25)
+    longest = int(training_share(draft) * rows) - horizon
     if panel.series_count >= _MANY_SERIES:
         longest = min(int(0.6 * longest), _LONGEST_WINDOW)
     else:
@@ -127,14 +159,11 @@ def _are_counts(sample: Sequence[Series]) -> bool:
     if not sample:
         return False
     values = np.concatenate(sample)
-    is_whole = (values % 1 == 0).mean() > 0.9  # gaps have been interpolated
-    return bool(is_whole and values.max() > 0 and ((values == 0).mean() >= 0.1 or np.median(values) < 10))
+    is_whole = values.max() > 0 and (values[values > 0] % 1 == 0).mean() > 0.7  # gaps have been interpolated
+    return bool(is_whole and ((values == 0).mean() >= 0.1 or np.median(values) < 10))
 
 
-def _guess_count_loss(draft: Draft, sample: Sequence[Series], seasons: list[int]) -> bool:
-    """Chooses a likelihood for counts, unless the user's own keys rule that out. Says whether the loss is one."""
-    if draft.value("task.relative") or draft.value("data.scale_by") == "series":
-        return False
+def _guess_count_loss(draft: Draft, sample: Sequence[Series], seasons: list[int]) -> None:
     lag = min(seasons, default=1)
     changes = [series[lag:] - series[:-lag] for series in sample]
     # A Poisson count's variance is its mean, so a difference of two has twice that.
@@ -143,7 +172,6 @@ def _guess_count_loss(draft: Draft, sample: Sequence[Series], seasons: list[int]
         draft.guess("task.loss", "negative_binomial", "the values are counts that vary more than Poisson counts would")
     else:
         draft.guess("task.loss", "poisson", "the values are small counts")
-    return draft.value("task.loss") in ("poisson", "negative_binomial")
 
 
 def _differ_in_size(sample: Sequence[Series]) -> bool:
@@ -165,25 +193,13 @@ def _drifts(series: pd.Series, horizon: int) -> bool:
     return may_be_a_random_walk or (len(series) > horizon + 2 and series.autocorr(horizon) > _DRIFTING_TARGET)
 
 
-def _in_proportion(sample: Sequence[Series], window: int, is_many: bool) -> bool:
-    """Tells whether values are positive and best compared by their ratios.
-
-    Among many series that is the rule. A single one must show that it varies more where its level is higher.
-    """
-    if not sample or (np.concatenate(sample) == 0).mean() > 0.01:
+def _varies_with_level(sample: Sequence[Series], window: int) -> bool:
+    """Tells whether windows vary more where their level is higher, as growth by percentages makes them."""
+    if not sample:
         return False
-    if is_many:
-        return True
     windows = np.concatenate([series[: len(series) // window * window].reshape(-1, window) for series in sample])
     with np.errstate(invalid="ignore", divide="ignore"):
         return len(windows) > 2 and pd.Series(windows.mean(1)).corr(pd.Series(windows.std(1))) > 0.8
-
-
-def _guess_normalise(draft: Draft, in_proportion: bool) -> None:
-    if in_proportion:
-        draft.guess("task.normalise", "log", "the values are positive, so each window is read by its own ratios")
-    else:
-        draft.guess("task.normalise", True, "levels differ, so each window is put on a scale of its own")
 
 
 def _leave_out_drifting_inputs(

@@ -9,16 +9,20 @@ from rnnjax._src.cli.init.draft import Draft
 from rnnjax._src.data.readers.grid import folded
 from rnnjax._src.data.table.panel import Panel
 
-LEAST_TRAINING_SHARE = 0.6  # no guessed split trains on less
+LEAST_TRAINING_SHARE = 0.6  # a guessed split trains on less only to make room for a long horizon
+_MOST_HELD_OUT_SHARE = 0.3
+_FEWEST_HELD_OUT_WHOLE = 5  # series
 _MANY_SERIES = 20
 _LONG_RUN = 20  # rows with one label
-_FEWEST_GROUPS = 3
+_FEWEST_GROUPS = 2
 _SUBJECT = re.compile("subj|user|participant|patient|person|volunteer|speaker|driver|athlete|animal")
 
 
-def usual_length(panel: Panel) -> int:
-    """Returns the median length of the series."""
-    return int(np.median(panel.lengths))
+def usual_length(panel: Panel, quantile: float = 0.5) -> int:
+    """Returns the median length of the series, or another quantile, leaving out those that are far shorter."""
+    lengths = np.sort(panel.lengths)
+    of_middle_row = lengths[np.searchsorted(np.cumsum(lengths), panel.row_count / 2)]
+    return int(np.quantile(lengths[3 * lengths >= of_middle_row], quantile))
 
 
 def holds_out_whole_series(draft: Draft) -> bool:
@@ -43,21 +47,39 @@ def guess_split(draft: Draft, panel: Panel, horizon: int = 1) -> None:
     if group is not None:
         groups = panel.table.column(str(group), "data.group").nunique()
         held_out = max(round(0.15 * groups), 1)
-        draft.guess("data.split", [groups - 2 * held_out, held_out, held_out], "train, validation and test, in groups")
+        _guess_shares(draft, groups, held_out if groups > 2 else 0, held_out, "in groups")
         return
 
-    share = held_out_share(panel)
-    most = (1 - LEAST_TRAINING_SHARE) / 2
-    needed = np.ceil(100 * (horizon + 1) / usual_length(panel)) / 100
-    if panel.series_count >= _MANY_SERIES:
-        if needed > most:
-            draft.guess("data.split_by", "series", "the series are too short to hold out two horizons of each")
-        elif usual_length(panel) < 400 and not isinstance(panel.times, pd.DatetimeIndex):
-            draft.guess("data.split_by", "series", "these are many short series with no common calendar")
-    if not holds_out_whole_series(draft):
-        share = float(max(share, min(needed, most)))
-    method = "whole series" if holds_out_whole_series(draft) else "oldest first"
-    draft.guess("data.split", [round(1 - 2 * share, 3), share, share], f"train, validation and test, {method}")
+    rows = usual_length(panel)
+    needed = float(np.ceil(100 * (horizon + 1) / rows) / 100)
+    if panel.series_count >= _FEWEST_HELD_OUT_WHOLE and needed > (1 - LEAST_TRAINING_SHARE) / 2:
+        draft.guess("data.split_by", "series", "the series are too short to hold out two horizons of each")
+    if panel.series_count >= _MANY_SERIES and rows < 400 and not isinstance(panel.times, pd.DatetimeIndex):
+        draft.guess("data.split_by", "series", "these are many short series with no common calendar")
+    if holds_out_whole_series(draft):
+        share = max(held_out_share(panel), float(np.ceil(100 / max(panel.series_count, 3)) / 100))
+        _guess_shares(draft, 1, share, share, "whole series")
+    else:
+        share = max(held_out_share(panel), min(needed, _MOST_HELD_OUT_SHARE))
+        _guess_shares(draft, 1, share, share, "oldest first")
+
+
+def _guess_shares(draft: Draft, whole: int, validation: float, test: float, method: str) -> None:
+    """Gives training the rest of the whole. A split that has a file of its own takes nothing."""
+    held_out = [
+        0 if draft.value(f"data.{split}_path") else share for split, share in (("val", validation), ("test", test))
+    ]
+    if any(held_out):
+        draft.guess("data.split", [round(whole - sum(held_out), 3), *held_out], f"train, validation and test, {method}")
+
+
+def training_share(draft: Draft) -> float:
+    """Returns a share of each series' rows that is sure to be trained on."""
+    split = draft.value("data.split")
+    if holds_out_whole_series(draft):
+        return 1.0
+    is_fraction = isinstance(split, list) and bool(split) and isinstance(split[0], float)
+    return min(split[0], LEAST_TRAINING_SHARE) if is_fraction else LEAST_TRAINING_SHARE
 
 
 def _runs(values: np.ndarray) -> int:
@@ -82,7 +104,7 @@ def _subject_column(draft: Draft, panel: Panel, labels: np.ndarray, names: list[
             is_whole = np.array_equal(codes, np.repeat(codes[panel.borders[:-1]], panel.lengths))
         is_named = bool(_SUBJECT.search(folded(name)))
         has_several_labels = is_whole and pd.Series(labels).groupby(codes).nunique().median() > 1
-        is_id = name in draft.id_columns or panel.series_count == 1
+        is_id = name in draft.id_columns or (panel.series_count == 1 and len(values) > 2)
         if is_whole and (is_named or (has_several_labels and is_id)):
             found[name] = (not is_named, len(values))
     return min(found, key=found.__getitem__, default=None)

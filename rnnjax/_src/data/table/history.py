@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from rnnjax._src.data.preprocessing import in_series_units
 from rnnjax._src.data.schema import Schema, TargetSpec
 from rnnjax._src.data.table.covariates import calendar_columns
+from rnnjax._src.data.table.naive import NO_ROW, rows_before
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.preparation import split_rows_of
@@ -81,13 +82,26 @@ class History:
         """Returns the targets of these rows in original units, with NaN for gaps."""
         return np.stack([self.panel.table.numbers(name, "data.targets")[rows] for name in self._schema.targets], -1)
 
-    def naive_error(self) -> Float[np.ndarray, "series targets"]:
-        """Returns what MASE divides by, in original units. Where there is no such error, it is 1."""
+    def naive_error(self, origins: Origins) -> Float[np.ndarray, "origins targets"]:
+        """Returns what MASE divides by, in original units, or NaN for a series that never changes."""
         targets = len(self._schema.targets)
-        if "naive_error" not in self.encoded.arrays or self._schema.target_scaler is None:
-            return np.ones((self.panel.series_count, targets))
-        errors = self.encoded.arrays["naive_error"][self.panel.borders[:-1], :targets] * self._schema.target_scaler.std
-        return np.where(errors > 0, errors, 1)
+        if not self._schema.horizon or self._schema.target_scaler is None:
+            return np.ones((len(origins), targets))
+        errors = self.encoded.arrays["naive_error"][origins, :targets] * self._schema.target_scaler.std
+        return np.where(errors > 0, errors, np.nan)
+
+    def naive_error_so_far(self, origins: Origins) -> Float[np.ndarray, "origins targets"]:
+        """Returns the mean error of the naive forecast up to each origin, in original units, or else 1."""
+        if not self._schema.horizon:
+            return np.ones((len(origins), len(self._schema.targets)))
+        truth = self.truth(np.arange(self.panel.row_count))
+        season_before = self.encoded.season_before
+        before = np.where(season_before == NO_ROW, rows_before(self.panel, 1), season_before)
+        errors = pd.DataFrame(np.where(before[:, None] == NO_ROW, np.nan, np.abs(truth - truth[before])))
+        totals, counts = (
+            part.groupby(self._series).cumsum().to_numpy()[origins] for part in (errors.fillna(0), errors.notna())
+        )
+        return np.where(totals > 0, totals / np.maximum(counts, 1), 1)
 
     def in_original_units(
         self, decoded: Float[np.ndarray, "origins steps columns"], origins: Origins

@@ -24,6 +24,7 @@ class WindowLayout(Layout):
         first: in streams, whether a series starts at the row.
         origin: in streams, whether the prediction from the row is scored.
         season_ago: the targets one season before the row, for each season.
+        phases: the row's place in each season, where rows are absent so that it cannot be counted.
         window_mean, naive_error: what `Batch` describes under these names.
 
     Attributes:
@@ -88,13 +89,31 @@ class WindowLayout(Layout):
         if "weights" in rows:
             batch = batch._replace(weights=self._at_targets(rows["weights"]))
         if "season_ago" in rows:
-            by_season = zip(jnp.split(rows["season_ago"], len(self.seasons), axis=-1), self.seasons, strict=True)
-            batch = batch._replace(season_ago=jnp.concatenate([self._at_targets(*pair) for pair in by_season], axis=-1))
+            by_season = [self._last_known_season(rows, number) for number in range(len(self.seasons))]
+            batch = batch._replace(season_ago=jnp.concatenate(by_season, axis=-1))
         if "window_mean" in rows:
             batch = batch._replace(window_mean=rows["window_mean"][:, : self.window])
         if "naive_error" in rows:
             batch = batch._replace(naive_error=self._at_targets(rows["naive_error"]))
         return batch
+
+    def _last_known_season(self, rows: dict[str, Array], number: int) -> Float[Array, "batch steps targets"]:
+        """Returns the seasonal naive forecast of that season.
+
+        Each step ahead goes by the first one at its place in the season, since only that looks back into the history.
+        """
+        season = self.seasons[number]
+        season_ago = jnp.split(rows["season_ago"], len(self.seasons), axis=-1)[number]
+        if "phases" not in rows:
+            return self._at_targets(season_ago, period=season)
+
+        def of_one_forecast(values: Array, phases: Array) -> Array:
+            first_step = jnp.full(season, self.horizon).at[phases].min(jnp.arange(self.horizon))
+            return values[first_step[phases]]
+
+        values = self._at_targets(season_ago)
+        phases = self._at_targets(rows["phases"])[..., number].reshape(-1, self.horizon)
+        return jax.vmap(of_one_forecast)(values.reshape(*phases.shape, -1), phases).reshape(values.shape)
 
     def _at_targets(
         self, rows: Shaped[Array, "batch span ..."], period: int | None = None

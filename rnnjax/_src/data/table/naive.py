@@ -1,22 +1,32 @@
 """Prepares what a forecast's seasonal baselines and its MASE need of each series' whole history."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.table.panel import Panel, RowMask
 
-
-def _earlier(values: Float[np.ndarray, " rows"], panel: Panel, steps: int) -> Float[np.ndarray, " rows"]:
-    """Returns the value so many rows before in the same series, or NaN."""
-    return np.where(panel.positions() >= steps, np.roll(values, steps), np.nan)
+Rows = Int[np.ndarray, " rows"]
+NO_ROW = -1
 
 
-def seasons_ago(
-    values: Float[np.ndarray, "rows columns"], targets: tuple[int, ...], panel: Panel, seasons: tuple[int, ...]
-) -> Float[np.ndarray, "rows seasons*targets"]:
-    """Returns the columns `targets` of the encoded values as of one season before, for each season."""
-    return np.stack([_earlier(values[:, column], panel, season) for season in seasons for column in targets], axis=1)
+def rows_before(panel: Panel, season: int, slots: Rows | None = None) -> Rows:
+    """Returns the latest earlier row of the same series at the same place in the season, or `NO_ROW`.
+
+    That place goes by the `slots` of `time_slots`, or without them by counting rows.
+    """
+    if slots is None:
+        return np.where(panel.positions() >= season, np.arange(panel.row_count) - season, NO_ROW)
+    places = panel.series_numbers() * season + slots % season
+    order = np.argsort(places, kind="stable")
+    before = np.full(panel.row_count, NO_ROW)
+    before[order[1:]] = np.where(np.diff(places[order]) == 0, order[:-1], NO_ROW)
+    return before
+
+
+def values_at(values: Float[np.ndarray, " rows"], rows: Rows) -> Float[np.ndarray, " rows"]:
+    """Returns the values of these rows, with NaN for `NO_ROW`."""
+    return np.where(rows == NO_ROW, np.nan, values[rows])
 
 
 def window_means(
@@ -30,7 +40,7 @@ def window_means(
 
 
 def naive_errors(
-    panel: Panel, schema: Schema, train: RowMask, season: int, powers: tuple[int, ...]
+    panel: Panel, schema: Schema, train: RowMask, season_before: Rows, powers: tuple[int, ...]
 ) -> Float[np.ndarray, "rows powers*targets"]:
     """Returns for each row the mean error with which its series' training rows repeat the season before.
 
@@ -42,12 +52,12 @@ def naive_errors(
     means = np.zeros((panel.series_count, len(powers), len(schema.targets)), np.float32)
     for target, (name, std) in enumerate(zip(schema.targets, schema.target_scaler.std, strict=True)):
         values = panel.table.numbers(name, "data.targets") / std
-        for steps, rows in ((season, train), (season, True), (1, True)):
+        for before, rows in ((season_before, train), (season_before, True), (None, True)):
             lacking = means[:, 0, target] == 0
             if not lacking.any():
                 break
             with np.errstate(over="ignore", invalid="ignore"):
-                errors = np.abs(values - _earlier(values, panel, steps))
+                errors = np.abs(values - values_at(values, rows_before(panel, 1) if before is None else before))
                 counted = rows & np.isfinite(errors)
                 errors[~counted] = 0
                 counts = np.maximum(np.add.reduceat(counted, first_rows), 1)

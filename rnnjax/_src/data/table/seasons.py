@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from rnnjax._src.data.table.panel import Panel, RowMask
+from rnnjax._src.data.table.slots import time_slots
 
 Series = Float[np.ndarray, " time"]
 
@@ -29,13 +30,17 @@ def sampled_series(panel: Panel, name: str, train: RowMask) -> list[Series]:
     values = panel.table.numbers(name, "data.targets")
     trained = np.flatnonzero(np.logical_or.reduceat(train, panel.borders[:-1]))
     chosen = trained[np.unique(np.linspace(0, len(trained) - 1, _SAMPLED_SERIES).astype(int))]
+    slots = time_slots(panel)
     sample = []
     for number in chosen:
         rows = slice(panel.borders[number], panel.borders[number + 1])
-        series = values[rows][train[rows]][-max(_SAMPLED_ROWS // len(chosen), 3000) :]
-        known = np.flatnonzero(np.isfinite(series))
-        if len(known) > 1:
-            sample.append(np.interp(np.arange(known[0], known[-1] + 1), known, series[known]))
+        known = np.flatnonzero(train[rows] & np.isfinite(values[rows]))[-max(_SAMPLED_ROWS // len(chosen), 3000) :]
+        if len(known) < 2:
+            continue
+        steps = known
+        if slots is not None and np.ptp(slots[rows][known]) < 3 * len(known):  # or it would be mostly interpolation
+            steps = slots[rows][known]
+        sample.append(np.interp(np.arange(steps[0], steps[-1] + 1), steps, values[rows][known]))
     return sample
 
 

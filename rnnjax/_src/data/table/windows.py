@@ -15,10 +15,11 @@ from rnnjax._src.data.preprocessing import as_weights
 from rnnjax._src.data.schema import Schema, TargetSpec
 from rnnjax._src.data.table.features import encode, value_columns
 from rnnjax._src.data.table.layout import WindowLayout
-from rnnjax._src.data.table.naive import naive_errors, seasons_ago, window_means
+from rnnjax._src.data.table.naive import NO_ROW, naive_errors, rows_before, values_at, window_means
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel, RowMask
 from rnnjax._src.data.table.scales import series_scales
+from rnnjax._src.data.table.slots import time_slots
 from rnnjax._src.data.table.streams import Streams, as_streams, scored_origins
 
 
@@ -119,6 +120,7 @@ class EncodedTable:
         panel: the rows.
         arrays: the encoded rows, as `layout` describes them.
         layout: how they become a batch.
+        season_before: in a forecast, the row that the seasonal naive forecast repeats at each row.
     """
 
     def __init__(
@@ -148,21 +150,26 @@ class EncodedTable:
 
     def _add_naive_forecasts(self, schema: Schema, target_spec: TargetSpec, train: RowMask) -> None:
         seasons = target_spec.seasons_in(schema)
-        powers = (1, 2) if target_spec.counts else (1,)
-        self.arrays["naive_error"] = naive_errors(self.panel, schema, train, min(seasons, default=1), powers)
-        longest = self._stretches.lengths.max()
-        for season in seasons:
-            if season >= longest:
-                note(
-                    f"{self.panel.table.origin}: no series is longer than {season} steps, so no baseline repeats those."
-                )
-        self.layout = dataclasses.replace(self.layout, seasons=tuple(season for season in seasons if season < longest))
+        slots = time_slots(self.panel) if seasons else None
+        panel = self._stretches if slots is None else self.panel  # by time, a season can be followed across any gap
         values = self.arrays["values"]
+        targets = self.layout.targets
+        before = {season: rows_before(panel, season, slots) for season in seasons or (1,)}
+        self.season_before = before[min(before)]
+        powers = (1, 2) if target_spec.counts else (1,)
+        self.arrays["naive_error"] = naive_errors(self.panel, schema, train, self.season_before, powers)
         if self.layout.carried:
-            targets = values[:, list(self.layout.targets)]
-            self.arrays["window_mean"] = window_means(targets, self._stretches, self.layout.window)
-        if self.layout.seasons:
-            self.arrays["season_ago"] = seasons_ago(values, self.layout.targets, self._stretches, self.layout.seasons)
+            self.arrays["window_mean"] = window_means(values[:, list(targets)], self._stretches, self.layout.window)
+
+        repeated = tuple(season for season in seasons if (before[season] != NO_ROW).any())
+        for season in sorted({*seasons} - {*repeated}):
+            note(f"{panel.table.origin}: no series is longer than {season} steps, so no baseline repeats those.")
+        self.layout = dataclasses.replace(self.layout, seasons=repeated)
+        if repeated:
+            columns = [values_at(values[:, column], before[season]) for season in repeated for column in targets]
+            self.arrays["season_ago"] = np.stack(columns, axis=1)
+        if repeated and slots is not None:
+            self.arrays["phases"] = (slots[:, None] % repeated).astype(np.int32)
 
     def examples_of(self, split_rows: Mapping[str, RowMask]) -> dict[str, Examples]:
         """Makes the examples of each split from the rows that belong to it."""
