@@ -98,7 +98,7 @@ def test_source_flags_jaxlib_and_cpu_each_get_a_library_of_their_own(cache, monk
 def test_without_a_working_compiler_one_line_says_so(cache, monkeypatch, caplog, variable, value, reason):
     monkeypatch.setenv(variable, value)
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    monkeypatch.setattr(library, "_runtime", library._runtime.__wrapped__)
+    monkeypatch.setattr(library, "runtime", library.runtime.__wrapped__)
     with caplog.at_level(logging.WARNING, "rnnjax"):
         for _ in range(2):
             assert reason in library.unavailable.__wrapped__()

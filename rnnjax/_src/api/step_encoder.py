@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.base.host_arrays import fill_from_past
 from rnnjax._src.base.log import held_notes, note
 from rnnjax._src.data.preprocessing import Standardiser, note_far_values
@@ -57,6 +58,12 @@ class StepEncoder:
             beside["future"] = self._known_ahead(x, steps.rows_ahead)
             x = x[:, : -steps.rows_ahead]
         return Encoded(x, steps.names, beside)
+
+    def plain_scales(self, dtype: np.dtype) -> ColumnScales | None:
+        """Returns how an array of this type is scaled, if scaling is all that is done to its ordinary values."""
+        if self._standardiser is None or dtype.kind not in "fiu" or self._substitutions_for(dtype):
+            return None
+        return self._standardiser.ordinary
 
     def _read(self, chunk: object) -> Steps:
         if type(chunk) is np.ndarray:  # it gives no notes, and collecting them costs microseconds

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from rnnjax._src.api.direct_steps import DirectSteps, direct_steps
 from rnnjax._src.api.step_encoder import StepEncoder
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.host_arrays import fill_from_past
@@ -65,14 +66,17 @@ class Stream:
         self._distribution = distribution
         self._ctx = ctx
         self._stride = math.prod(spec.time_stride() for spec in bundle.network.specs)
-        self._compiled_forward = jax.jit(self._forward)
+        self._compiled_forward = jax.jit(default_semantics()(self._forward))
         self._carry: ModelCarry | None = None  # None until the first call
+        self._direct_by_shape: dict[tuple[int, ...], DirectSteps | None] = {}
+        self._direct: DirectSteps | None = None  # the one that took the last step, and can go on from there
 
     def reset(self, rows: int | slice | Sequence[int] | np.ndarray | None = None) -> None:
         """Starts new sequences in the given rows, named by their numbers or by a mask.
 
         Without `rows` it forgets everything, and the next call may have another batch size.
         """
+        self._direct = None
         if rows is None:
             self._carry = None
             self._read.forget()
@@ -98,6 +102,10 @@ class Stream:
             A prediction for each new step, or for a task that pools, the one prediction as of the latest step.
             For CTC, it is each row's list of labels so far.
         """
+        if self._direct and self._direct.step_from_raw(chunk):
+            self._last_step = self._direct.x
+            return self._answer(self._direct.output.copy())
+
         require_working_jax()
         x, names, self._beside = self._read(chunk)
         if self._carry is None:
@@ -110,7 +118,15 @@ class Stream:
 
         if self._decoder:
             return self._decode_onwards(self._decoder, x)
-        decoded = self._task.decode(self._outputs(x), self._distribution)
+        self._direct = None
+        output = self._outputs(x)
+        if self._direct and type(chunk) is np.ndarray:
+            self._direct.accept_raw(chunk.dtype, self._read.plain_scales(chunk.dtype))
+        return self._answer(output)
+
+    def _answer(self, output: np.ndarray) -> Any:
+        """Turns the model's output into a prediction in original units."""
+        decoded = self._task.decode(output, self._distribution)
         if "spread" in self._beside:
             non_negative = self._task.spec.target_spec().non_negative
             decoded = in_series_units(decoded, self._beside["level"], self._beside["spread"], non_negative)
@@ -119,12 +135,28 @@ class Stream:
     def _outputs(self, x: np.ndarray) -> np.ndarray:
         """Returns the model's output for each new step, or for a task that pools the one as of the last."""
         if x.shape[1] == self._stride == 1:  # nothing to hold back or to cut up
-            step_output, self._carry = self._run(x, None)
-            self._fresh[:] = False
-            return np.asarray(step_output)
+            return self._single_step(x)
         if self._task.head_spec.pooling is None:
             return np.concatenate([piece.output for piece in self._run_in_strides(x)], axis=1)
         return np.asarray(self._run_in_strides(x)[-1].output)
+
+    def _single_step(self, x: np.ndarray) -> np.ndarray:
+        """Takes one step: in native code if it needs nothing but the input and the carry, and otherwise in JAX."""
+        if self._ctx.execution.platform == "cpu" and not self._beside and not self._fresh.any():
+            if x.shape not in self._direct_by_shape:
+                self._direct_by_shape[x.shape] = self._compile_direct_steps(x)
+            self._direct = self._direct_by_shape[x.shape]
+        if self._direct:
+            self._direct.step(x, self._carry)
+            self._carry = self._direct.carry
+            return self._direct.output.copy()
+        output, self._carry = self._run(x, None)
+        self._fresh[:] = False
+        return np.asarray(output)
+
+    @default_semantics()
+    def _compile_direct_steps(self, x: np.ndarray) -> DirectSteps | None:
+        return direct_steps(lambda x, carry: self._forward(self._params, x, None, carry, None, {}), self._carry, x)
 
     @default_semantics()
     def _begin(self, x: np.ndarray, names: Sequence[object] | None) -> None:
@@ -157,7 +189,6 @@ class Stream:
                 f"stream: it holds {len(self._fresh)} sequences, but got {len(x)}. Call reset() to start anew."
             )
 
-    @default_semantics()
     def _forward(
         self,
         params: Params,

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Real
 
+from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.schema import AnyArray, Scaler, is_measurement
@@ -44,13 +45,18 @@ class Standardiser:
         self._low = np.array(scaler.low or np.full(len(names), -np.inf))
         self._high = np.array(scaler.high or np.full(len(names), np.inf))
         low, high = np.clip([self._low, self._high], -_ORDINARY, _ORDINARY)
-        self._middle = (low + high) / 2
-        self._reach = 1.5 * (high - low)
+        self._lowest = low - (high - low)
+        self._highest = high + (high - low)
+
+    @property
+    def ordinary(self) -> ColumnScales:
+        """The range of values that need no care but scaling, and that scaling."""
+        return ColumnScales(self._lowest, self._highest, self._mean, self._std)
 
     def __call__(self, values: Real[np.ndarray, "... columns"]) -> Float[np.ndarray, "... columns"]:
         """Returns float32 z-scores, with NaN for gaps."""
         # Most steps of a stream have no gap and nothing far. Counting is quicker than `all`.
-        if np.count_nonzero(abs(values - self._middle) <= self._reach) == values.size:
+        if np.count_nonzero((self._lowest <= values) & (values <= self._highest)) == values.size:
             return ((values - self._mean) / self._std).astype(np.float32)
         with np.errstate(over="ignore"):
             measured = is_measurement(values)

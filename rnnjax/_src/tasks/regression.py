@@ -129,6 +129,7 @@ class Regression(Task[SpecT]):
         super().__init__(spec, schema, head_spec)
         assert schema.target_scaler is not None and schema.target_moments is not None
         self._scaler: Scaler = schema.target_scaler
+        self._mean, self._std = np.array(self._scaler.mean), np.array(self._scaler.std)
         self._moments: Scaler = schema.target_moments
         self._levels = [] if spec.counts else spec.levels()  # those that are learnt
         self._non_negative = spec.target_spec().non_negative
@@ -222,7 +223,7 @@ class Regression(Task[SpecT]):
         return weighted_sum(losses, mask, batch.weights)
 
     def _unscaled(self, z_scores: AnyArray) -> AnyArray:
-        return z_scores * np.array(self._scaler.std) + np.array(self._scaler.mean)
+        return z_scores * self._std + self._mean
 
     def _dispersion(self, output: AnyArray) -> AnyArray | None:
         return None if self.spec.outputs_per_target() == 1 else output[..., len(self.schema.targets) :]

@@ -34,7 +34,8 @@ _agreed: set[str] = set()  # the sources that are known in this process to have 
 
 
 @functools.cache
-def _runtime() -> ctypes.CDLL:
+def runtime() -> ctypes.CDLL:
+    """Returns the runtime, built and registered with XLA."""
     library = load()
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library[TARGET]), platform="cpu")
     return library
@@ -44,7 +45,7 @@ def _runtime() -> ctypes.CDLL:
 def unavailable() -> str | None:
     """Registers the runtime with XLA, building it if need be. If that fails, says so once and returns the reason."""
     try:
-        _runtime()
+        runtime()
     except (BuildError, OSError) as error:
         note_once(f"the fused CPU kernel is off and the slower scan path runs, because {error}. {REMEDY}")
         return str(error)
@@ -81,7 +82,7 @@ def load_stages(source: str) -> ctypes.CDLL:
             raise BuildError(reason)
         stages = building.result()
     address = ctypes.addressof(ctypes.c_void_p.in_dll(stages, STAGES_SYMBOL))
-    _runtime().rnnjax_add_library(ctypes.c_int64(id_of(source)), ctypes.c_void_p(address))
+    runtime().rnnjax_add_library(ctypes.c_int64(id_of(source)), ctypes.c_void_p(address))
     return stages
 
 

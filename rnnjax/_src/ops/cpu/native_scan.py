@@ -59,11 +59,12 @@ def native_scan(
         saves_by_step=batch >= 16,
     )
     loop = NativeLoop(float_step, compiled, call)
-    _build_and_check(source, loop)
+    build_and_check(source, loop)
     return run_loop(traced, loop, carry, lengths, options)
 
 
-def _build_and_check(source: str, loop: NativeLoop) -> None:
+def build_and_check(source: str, loop: NativeLoop) -> None:
+    """Builds the generated stages, and compares them with autodiff unless they have agreed before."""
     try:
         library.load_stages(source)
     except BuildError as error:

@@ -6,6 +6,7 @@
 #include "arena.h"
 #include "ffi.h"
 #include "job.h"
+#include "stepper.h"
 
 namespace {
 
@@ -150,6 +151,27 @@ extern "C" void rnnjax_add_library(Int id, const Stage* stages) {
   Library* added = new Library{id, stages, libraries};
   while (!libraries.compare_exchange_weak(added->next, added)) {
   }
+}
+
+// Returns the bytes that a Stepper needs with its scratch, and makes one at the start of `block` if that has so many.
+extern "C" Int rnnjax_prepare_steps(const Int* table, float* const* arrays, char* block, Int capacity) {
+  Carver memory(block, capacity);
+  const Stage* stages = find_stages(Program(table).library);
+  if (Stepper* place = memory.take<Stepper>(1)) {
+    new (place) Stepper(table, stages, arrays, memory);
+  } else {
+    Stepper(table, stages, arrays, memory);  // it only counts
+  }
+  return memory.bytes();
+}
+
+extern "C" void rnnjax_take_step(Stepper* stepper) { stepper->take_step(); }
+
+// Returns whether the raw values were ordinary, and the step was taken.
+extern "C" int rnnjax_scale_and_take_step(Stepper* stepper, const Scaling* scaling) {
+  if (!scaling->apply()) return false;
+  stepper->take_step();
+  return true;
 }
 
 extern "C" XLA_FFI_Error* rnnjax_recurrence(XLA_FFI_CallFrame* frame) { return answer(frame, execute); }

@@ -13,11 +13,21 @@ class Job {
   // `find_arrays(part)` fills in the addresses of the model's arrays. `lengths` may be null.
   template <class FindArrays>
   void run(Int group, const int32_t* lengths, FindArrays find_arrays) {
+    prepare(find_arrays);
+    run_rows(group, lengths);
+  }
+
+  // The first half of `run`, which need not be repeated while the arrays stay where they are and the weights the same.
+  template <class FindArrays>
+  void prepare(FindArrays find_arrays) {
     on_every_part([&](const Part& part) {
       find_arrays(part);
       part.locate_slots(program_, plan_);
       prepare_weights_and_sums(part);
     });
+  }
+
+  void run_rows(Int group, const int32_t* lengths) {
     const Int end = program_.batch * (group + 1) / plan_.groups;
     for (Int row = program_.batch * group / plan_.groups; row < end; row += plan_.tile) {
       run_tile(Tile(program_, plan_, stages_, parts_, lengths, row, min(plan_.tile, end - row)));

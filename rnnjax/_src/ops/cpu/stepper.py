@@ -1,0 +1,112 @@
+"""Takes single steps of any recurrence by calling the runtime directly, since one call into JAX costs more than a step.
+
+All arrays are made once, and native/stepper.h keeps their addresses. The caller writes to them, and reads from them.
+"""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from rnnjax._src.base.column_scales import ColumnScales
+from rnnjax._src.ops.compiler.hoisting import Step, compute_hoisted
+from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
+from rnnjax._src.ops.compiler.program import Role
+from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu.calls import NativeLoop
+from rnnjax._src.ops.cpu.native_scan import build_and_check, generate, source_of
+from rnnjax._src.ops.cpu.table import Call, write_table
+
+_ALIGNMENT = 128
+_MOST_MULTIPLY_ADDS = 4_000_000  # a larger step gains more from XLA's threads than it loses by the call
+
+
+class _Scaling(ctypes.Structure):
+    _fields_ = (
+        ("count", ctypes.c_int64),
+        *((name, ctypes.c_void_p) for name in ("raw", *ColumnScales._fields, "scaled")),
+    )
+
+
+class Stepper:
+    """Holds a compiled step with its weights, and the arrays that it works on.
+
+    Attributes:
+        x: the next input.
+        raw: the next input before scaling, for `scaling_step`.
+        carry: the state, which each step updates in place.
+        output: that of the latest step.
+        take_step: takes one step from `x`.
+
+    Raises:
+        UnsupportedError: the step cannot be taken in this way.
+        BuildError: the runtime cannot be built on this machine.
+    """
+
+    def __init__(self, step: Step, carry: PyTree[np.ndarray], x: Float[np.ndarray, "batch ..."]) -> None:
+        traced, float_step, compiled, batch = generate(step, carry, x[None], time_axis=0)
+        body = float_step.body
+        if body.inputs != traced.inputs:
+            raise UnsupportedError("it does work on its input that cannot be compiled")
+        if any(value.aval.dtype != np.float32 for value in (*body.inputs, *body.carry, *body.outputs)):
+            raise UnsupportedError("its input, state and output are not all float32")
+        uses = zip(float_step.types.matrices, compiled.matrix_uses, strict=True)
+        if batch * sum(matrix.size * count for matrix, count in uses) > _MOST_MULTIPLY_ADDS:
+            raise UnsupportedError("it is too large for one thread")
+
+        source = source_of(compiled)
+        call = Call(
+            library.id_of(source), threads=1, batch=batch, time=1, time_axis=0, reverse=False, has_lengths=False
+        )
+        build_and_check(source, NativeLoop(float_step, compiled, call))
+
+        hoisted = jax.jit(lambda: float_step.arguments(compute_hoisted(traced, body), []))()
+        self.x = np.zeros(x.shape, np.float32)
+        self.raw = np.zeros(x.shape, np.float64)
+        self.carry = jax.tree.map(lambda leaf: np.array(leaf, order="C"), carry)
+        (self.output,) = (np.zeros(value.aval.shape, np.float32) for value in body.outputs)
+
+        states = jax.tree.leaves(self.carry)
+        weights = [np.array(array, order="C") for array in (*hoisted.matrices, *hoisted.constants)]
+        given = [*compiled.matrices, *compiled.constants, *compiled.inputs, *compiled.first_states]
+        wanted = [*compiled.last_states, *compiled.outputs]
+        self._arrays = dict(zip([*given, *wanted], [*weights, self.x, *states, *states, self.output], strict=True))
+        for tensor, array in self._arrays.items():  # native code trusts these sizes
+            if tensor.role is not Role.MATRIX and array.size != math.prod(call.shape_of(tensor)):
+                raise UnsupportedError(f"its {tensor.name} does not have a row for each example")
+        self._table = write_table(compiled.forward, 0, call, given, wanted)
+        self._memory = self._prepared()
+        self.take_step = functools.partial(library.runtime().rnnjax_take_step, self._address_of_stepper())
+
+    def scaling_step(self, scales: ColumnScales) -> Callable[[], bool]:
+        """Returns a function that scales `raw` into `x` and takes a step.
+
+        If a value is not ordinary, the function changes nothing and returns false.
+        """
+        self._scales = [np.array(np.broadcast_to(column, self.x.shape), np.float64, order="C") for column in scales]
+        addresses = [array.ctypes.data for array in (self.raw, *self._scales, self.x)]
+        scaling = ctypes.byref(_Scaling(self.x.size, *addresses))
+        return functools.partial(library.runtime().rnnjax_scale_and_take_step, self._address_of_stepper(), scaling)
+
+    def _address_of_stepper(self) -> ctypes.c_void_p:
+        return _aligned_start(self._memory)
+
+    def _prepared(self) -> np.ndarray:
+        """Returns the memory in which the runtime has laid out its scratch and packed the weights."""
+        tensors = [*self._table.operands, *self._table.results]
+        addresses = (ctypes.c_void_p * len(tensors))(*(self._arrays[tensor].ctypes.data for tensor in tensors))
+        prepare = library.runtime().rnnjax_prepare_steps
+        prepare.restype = ctypes.c_int64
+        table = ctypes.c_void_p(self._table.integers.ctypes.data)
+        size = prepare(table, addresses, None, ctypes.c_int64(0))
+        memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        prepare(table, addresses, _aligned_start(memory), ctypes.c_int64(size))
+        return memory
+
+
+def _aligned_start(memory: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT)
