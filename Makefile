@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slow test-peers lint bench
+.PHONY: quickstart test test-slow test-peers lint docs bench
 
 quickstart: $(VENV)/.installed
 	$(BIN)/rnnjax train quickstart
@@ -22,6 +22,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	cd scripts && "$(abspath $(BIN))/lint-imports"
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.installed-peers
 	$(BIN)/python scripts/bench.py

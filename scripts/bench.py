@@ -2,22 +2,15 @@
 
 python scripts/bench.py                          # updates, start-up and the parallel cell
 python scripts/bench.py updates --workloads long 64x128x32x256 --cells gru
-python scripts/bench.py cells pairs builds       # the cell compiler, docs/cells.md
-python scripts/bench.py matrix lengths           # docs/matrix.md
-python scripts/bench.py accuracy                 # the shipped configs, after scripts/fetch_data.py
-python scripts/bench.py corpus images table      # 1 GB of pairs, 20,000 images and 1 GB of CSV, all generated
-python scripts/bench.py limits memory embedding shards growth    # docs/memory.md; needs 16 GB
-python scripts/bench.py fused many halving resumed    # docs/sweeps.md
-python scripts/bench.py streaming                # docs/export.md
-python scripts/bench.py language                 # docs/text.md
-python scripts/bench.py transcription            # docs/labels.md
-python scripts/bench.py m4 series                # docs/forecasting.md, after scripts/fetch_data.py
-python scripts/bench.py causes                   # docs/troubleshooting.md
+python scripts/bench.py streaming --page         # also writes the result into docs/benchmarks.md
+
+That page describes every part. `accuracy`, `m4` and `series` need the data from scripts/fetch_data.py.
 """
 
 import argparse
 import contextlib
 import json
+import shlex
 import statistics
 import sys
 import tempfile
@@ -31,7 +24,9 @@ from benchmark import (
     forecasts,
     language_model,
     large_data,
+    latency,
     matrix_cells,
+    page,
     process,
     resuming,
     scale,
@@ -253,6 +248,7 @@ def table(options: argparse.Namespace) -> Rows:
 PARTS: dict[str, Callable[[argparse.Namespace], object]] = {
     "updates": updates,
     "startup": startup,
+    "latency": latency.latency,
     "parallel": parallel,
     "cells": cells.cells,
     "pairs": cells.pairs,
@@ -286,7 +282,7 @@ def _is_workload(name: str) -> bool:
     return name in WORKLOADS or (len(numbers) >= 4 and all(map(str.isdecimal, numbers)))
 
 
-def _parse_options() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument(
@@ -306,7 +302,22 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a sample")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))
+    parser.add_argument("--page", action="store_true", help="write the results into docs/benchmarks.md")
     parser.add_argument("--chart", type=Path, help="write a chart of the updates to this image")
+    return parser
+
+
+def _command(part: str, options: argparse.Namespace) -> str:
+    """Returns the command that measures a part in the same way. It leaves out the paths of this machine."""
+    words = ["python scripts/bench.py", part]
+    for name, value in vars(options).items():
+        if name not in ("parts", "page", "json", "chart", "forecast_python") and value != _parser().get_default(name):
+            words.append(f"--{name.replace('_', '-')} {shlex.join(value) if isinstance(value, list) else value}")
+    return " ".join(words)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = _parser()
     options = parser.parse_args()
     for part in options.parts:
         if part not in PARTS:
@@ -329,7 +340,9 @@ def main() -> None:
     print(f"{machine['hardware']}; {versions}\n")
     results: Result = {"machine": machine}
     for part in options.parts or ["updates", "startup", "parallel"]:
-        results[part] = PARTS[part](options)
+        caption = f"`{_command(part, options)}`, on {machine['hardware']}, with jax {machine['versions']['jax']}."
+        with page.written_to_page(part, caption) if options.page else contextlib.nullcontext():
+            results[part] = PARTS[part](options)
         options.json.write_text(json.dumps(results, indent=2))
     if options.chart and "updates" in results:
         draw_chart(results["updates"], machine["hardware"], options.chart)

@@ -31,6 +31,15 @@ def kills(found: dict[str, Subject], small: bool) -> Cases:
         yield f"kill -9 during {DURING[name]}", [case] * (count // 25 if small else count)
 
 
+def aimed_kills(found: dict[str, Subject], small: bool) -> Cases:
+    count = 1 if small else 8
+    yield (
+        "kill -9 while a kernel is built",
+        [functools.partial(processes.killed_while_building, found["cache"])] * count,
+    )
+    yield "kill -9 while a sweep saves", [functools.partial(processes.killed_while_saving, found["saving"])] * count
+
+
 def starts(found: dict[str, Subject], small: bool) -> Cases:
     cases: list[Case] = [functools.partial(processes.started_twice, found[name]) for name in ("training", "sweep")]
     yield "two starts on one directory", cases[:1] if small else cases * 3
@@ -67,7 +76,7 @@ def files(found: dict[str, Subject], small: bool) -> Cases:
             yield f"a flipped bit or a truncation in one of a {kind}'s {len(some)} files, then {verb}", cases
 
 
-PARTS = {"kills": kills, "starts": starts, "disks": disk, "caches": caches, "files": files}
+PARTS = {"kills": kills, "aimed": aimed_kills, "starts": starts, "disks": disk, "caches": caches, "files": files}
 
 
 def _outcome(root: Path, seed: str, case: Case) -> str:

@@ -19,7 +19,7 @@ from rnnjax._src.base.yaml_documents import parse_yaml
 from rnnjax._src.cli.main import main, parse_arguments
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = ROOT / "rnnjax" / "_src"
 
 
@@ -85,6 +85,11 @@ def test_commands_name_scripts_configs_and_make_targets_that_exist(page):
         for word in words:
             if word.startswith(("scripts/", "configs/")):
                 assert (ROOT / word).is_file(), word
+
+
+def test_the_python_reference_has_every_public_name():
+    listed = re.findall(r"^::: rnnjax\.(\w+)$", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(rnnjax.__all__)
 
 
 def assert_sensible(value):
@@ -169,6 +174,13 @@ def the_fault_has_the_lowest_score(values):
     assert len(alarms) < 10
 
 
+def the_tutorials_models_win_and_its_stream_equals_predict(values):
+    for (run,) in (values["run"], values["mine"], values["best"]):
+        assert run.summary["test"]["rmse"] < min(scores["rmse"] for scores in run.summary["baselines"].values())
+    assert "fused" in str(values["mine"][0].summary["plan"])
+    np.testing.assert_allclose(np.ravel(values["latest"][0]), values["forecast"][0]["load"], rtol=1e-4)
+
+
 # What a page says about its snippets' results, beyond their being sensible.
 CLAIMS = {
     "README": readme_model_beats_its_baseline,
@@ -177,6 +189,7 @@ CLAIMS = {
     "runs": stream_equals_predict,
     "models": rnn_has_the_stated_shapes,
     "notebooks": training_continues_for_more_steps,
+    "tutorial": the_tutorials_models_win_and_its_stream_equals_predict,
     "text": generated_text_comes_from_the_corpus,
 }
 PAGES_WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python")]

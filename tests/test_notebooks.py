@@ -26,7 +26,14 @@ def manager(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name, shown", [("forecast", "the model beats it"), ("custom_cell", "test MSE 0.00"), ("sweep", "18 trials")]
+    "name, shown",
+    [
+        ("forecast", "the model beats it"),
+        ("custom_cell", "test MSE 0.00"),
+        ("sweep", "18 trials"),
+        ("objective", "noise 0.2: the model says 0.2"),
+        ("cell_types", "6 trials"),
+    ],
 )
 def test_a_notebook_runs_and_leaves_no_file(name, shown, manager, tmp_path):
     book = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
@@ -34,7 +41,9 @@ def test_a_notebook_runs_and_leaves_no_file(name, shown, manager, tmp_path):
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
     assert shown in str(outputs)
     assert not list(tmp_path.iterdir())
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == (4 if name == "forecast" else 0)
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == {"forecast": 4, "objective": 1}.get(
+        name, 0
+    )
 
 
 def test_an_interrupt_returns_a_run_that_goes_on_to_the_unbroken_result(manager):

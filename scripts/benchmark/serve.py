@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from benchmark import causes, cell_timing, features, kernels, language_model, measure, streaming, transcription
+from benchmark import causes, cell_timing, features, kernels, language_model, latency, measure, streaming, transcription
 from benchmark.worker import Result
 
 
 def _measurement(name: str) -> Callable[..., Result]:
-    for module in (causes, cell_timing, features, kernels, language_model, streaming, transcription):
+    for module in (causes, cell_timing, features, kernels, language_model, latency, streaming, transcription):
         if hasattr(module, name):
             return getattr(module, name)
     return getattr(measure, name)

@@ -1,4 +1,4 @@
-"""Kills processes at random moments, and starts two on one directory."""
+"""Kills processes at random moments and at delicate ones, and starts two on one directory."""
 
 import contextlib
 import os
@@ -6,7 +6,11 @@ import random
 import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 from campaign.subjects import Subject, ended
 
@@ -34,6 +38,48 @@ def killed(subject: Subject, cold: bool, folder: Path, rng: random.Random) -> st
             return subject.resumed(out, cache)
         shutil.rmtree(folder)
         folder.mkdir()
+
+
+def _kill_when(process: "subprocess.Popen[str]", is_due: Callable[[], bool], rng: random.Random) -> bool:
+    """Kills a process, alone or with its children, as soon as `is_due`. Returns False if it has ended before that."""
+    while process.poll() is None:
+        if is_due():
+            rng.choice([os.kill, os.killpg])(process.pid, signal.SIGKILL)
+            ended(process)
+            return True
+        time.sleep(0.001)
+    return False
+
+
+def killed_while_building(subject: Subject, folder: Path, rng: random.Random) -> str:
+    """Kills the subject while the C++ compiler is in one of its phases, and resumes it with that cache."""
+    out, cache = folder / "out", folder / "cache"
+    process = subject.start(out, cache=cache)
+    phase = rng.choice([("cc1plus", "clang"), ("as", "clang"), ("collect2", "ld")])
+
+    def is_building() -> bool:
+        with contextlib.suppress(psutil.Error):  # a child may end at any moment
+            return any(child.name().startswith(phase) for child in psutil.Process(process.pid).children(recursive=True))
+        return False
+
+    if not _kill_when(process, is_building, rng):
+        return f"FAILED: {phase[0]} was never seen running"
+    return subject.resumed(out, cache)
+
+
+def killed_while_saving(subject: Subject, folder: Path, rng: random.Random) -> str:
+    """Kills a sweep while it writes one of its first checkpoints, and resumes it."""
+    out = folder / "out"
+    partial_files: set[Path] = set()
+    count = rng.randint(1, 12)
+
+    def is_saving() -> bool:
+        partial_files.update(out.glob("checkpoints/.*.tmp"))
+        return len(partial_files) >= count
+
+    if not _kill_when(subject.start(out), is_saving, rng):
+        return f"FAILED: only {len(partial_files)} checkpoints were seen being written"
+    return subject.resumed(out, None)
 
 
 def started_twice(subject: Subject, folder: Path, rng: random.Random) -> str:

@@ -154,14 +154,15 @@ class Subject:
 
 
 def subjects(folder: Path, small: bool) -> dict[str, Subject]:
-    """Writes the data and the configs of the three subjects into the folder."""
+    """Writes the data and the configs of the subjects into the folder."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 16, 3)).astype(np.float32)
     np.savez(folder / "a.npz", x=x, y=x[:, -4:, 0].sum(1))
     words = np.array(["".join(letters) for letters in rng.choice(list("abcdefgh"), (300, 4))])
     (folder / "a.txt").write_text(" ".join(rng.choice(words, 200_000 if small else 3_000_000)))
     arrays = {"data": {"path": str(folder / "a.npz")}, "model": [{"type": "lstm", "size": 16}, {"type": "dropout"}]}
-    space = {"optimizer.lr": {"log_uniform": [1e-3, 1e-1]}, "model.lstm.size": [8, 16]}
+    rates = {"optimizer.lr": {"log_uniform": [1e-3, 1e-1]}}
+    space = {**rates, "model.lstm.size": [8, 16]}
     split = [0.99, 0.005, 0.005]
     configs = {
         "training": arrays | {
@@ -177,10 +178,14 @@ def subjects(folder: Path, small: bool) -> dict[str, Subject]:
             "train": {"batch_size": 16, "steps": 200 if small else 1500},
             "sweep": {"trials": 8 if small else 48, "space": space, "group_size": 4, "workers": 2, "keep": 2},
         },
+        "saving": arrays | {
+            "train": {"batch_size": 16, "steps": 6000, "checkpoint_every": 200},
+            "sweep": {"trials": 4, "space": rates, "group_size": 2, "workers": 1, "keep": 1},
+        },
     }  # fmt: skip
     found = {}
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(json.dumps(config))
-        command = "sweep" if name == "sweep" else "train"
+        command = "sweep" if "sweep" in config else "train"
         found[name] = Subject(command=command, config=folder / f"{name}.yaml", cache=folder / f"{name}-cache")
     return found

@@ -25,6 +25,7 @@ from rnnjax._src.data.readers.columns import LINES_PER_FILE, Table, cells_of
 from rnnjax._src.data.readers.grid import folded
 from rnnjax._src.data.readers.numerals import Numerals
 from rnnjax._src.data.readers.table import FILE_COLUMN
+from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.schema import TargetLayout
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Ordering, Panel, RowMask, order_rows
@@ -155,7 +156,7 @@ def _bounds(table: Table, name: str) -> dict[str, float]:
     if table.frame[name].dtype.kind != "O":
         return {}
     numerals = table.numerals(name)
-    texts = table.frame[name][~numerals.numbers & ~numerals.gaps].astype("str").str.strip().drop_duplicates()
+    texts = table.frame[name][~numerals.numbers & ~numerals.gaps].astype(TEXT).str.strip().drop_duplicates()
     parts = texts.str.extract(r"^([<>≤≥])=?(.+)$")
     if parts[0].isna().any() or not numerals.numbers.any():
         return {}

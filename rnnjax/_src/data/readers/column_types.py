@@ -11,6 +11,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.readers.columns import Table, category_text, cells_of
 from rnnjax._src.data.readers.numerals import GAPS, Numerals
+from rnnjax._src.data.readers.text_type import TEXT
 
 _PROBED_ROWS = 2000
 _CODE = re.compile(r"0\d+|\d{16,}")  # as a number it would lose its zeros, or digits
@@ -74,7 +75,7 @@ def _as_booleans(column: pd.Series, probe: pa.Array) -> pd.Series | None:
     words = {str(cell).lower() for cell in probe.unique().to_pylist() if cell not in GAPS}
     if not words <= {"true", "false", "none"}:
         return None
-    lowered = column.astype("str").str.lower()
+    lowered = column.astype(TEXT).str.lower()
     if not (lowered.isin(["true", "false"]) | column.isna() | column.isin(GAPS)).all():
         return None
     return lowered.map({"true": True, "false": False}).astype("boolean")

@@ -15,6 +15,7 @@ from rnnjax._src.base.errors import DataError, suggest
 from rnnjax._src.base.host_arrays import chunks, release_pages
 from rnnjax._src.data.readers.cell_rules import BLANK, CellRules, substitute, substitutions
 from rnnjax._src.data.readers.numerals import GAPS, Numerals
+from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.schema import is_measurement
 
 LINES_PER_FILE = 2**40  # a row's index is its file's number times this, plus its line
@@ -38,7 +39,7 @@ class Categories(NamedTuple):
 
 def cells_of(column: pd.Series) -> pa.Array:
     """Returns a column as one Arrow array of text."""
-    cells = pa.array(column.astype("str"), pa.large_string(), from_pandas=True)
+    cells = pa.array(column.astype(TEXT), pa.large_string(), from_pandas=True)
     if isinstance(cells, pa.ChunkedArray):
         return cells.combine_chunks()
     return cells
@@ -195,7 +196,7 @@ class Table:
         if not replaced or not numerals.gaps.any():
             return values
         values = values.astype(np.float64)
-        values[numerals.gaps] = self.frame[name][numerals.gaps].astype("str").str.strip().map(replaced)
+        values[numerals.gaps] = self.frame[name][numerals.gaps].astype(TEXT).str.strip().map(replaced)
         return values
 
     def _parse_numbers(self, name: str) -> Float[np.ndarray, " rows"]:

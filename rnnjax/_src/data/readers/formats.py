@@ -23,6 +23,7 @@ from rnnjax._src.data.readers.layout import find_layout
 from rnnjax._src.data.readers.objects import Objects, flatten
 from rnnjax._src.data.readers.request import Dialect, RawTable, Row
 from rnnjax._src.data.readers.row_blocks import Oddities, join_blocks, regular_rows
+from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.readers.tsf import read_tsf
 
 Source = Delimited | Objects
@@ -149,7 +150,7 @@ def _open_json(path: Path, encoding: str | None, has_lines: bool) -> Objects:
         except (ValueError, OverflowError) as error:
             raise DataError(f"{path}: cannot read its values: {error!r:.200}. Correct them.") from None
         mixed = [name for name in frame if frame[name].dtype == object]
-        texts = {name: frame[name].map(workbooks.cell_text, na_action="ignore").astype("str") for name in mixed}
+        texts = {name: frame[name].map(workbooks.cell_text, na_action="ignore").astype(TEXT) for name in mixed}
         return RawTable(frame.assign(**texts), has_lines=has_lines)
 
     return Objects(str(path), lambda: (record for _, record in _json_records(path, encoding, has_lines)), load)

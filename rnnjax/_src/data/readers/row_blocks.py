@@ -15,6 +15,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.readers import grid
 from rnnjax._src.data.readers.grid import FileLayout, NumberedRow
+from rnnjax._src.data.readers.text_type import TEXT
 
 Lines = Int[np.ndarray, " rows"] | Sequence[int]  # on which each row of a block begins
 
@@ -126,7 +127,7 @@ def join_blocks(blocks: Iterable[tuple[Sequence[pa.ChunkedArray], Lines]], layou
     finally:
         for stored in spilled.values():
             stored.file.close()
-    columns |= {column: pd.array(pa.chunked_array(chunks), "str") for column, chunks in texts.items()}
+    columns |= {column: pd.array(pa.chunked_array(chunks), TEXT) for column, chunks in texts.items()}
     frame = pd.DataFrame(dict(sorted(columns.items())), _index_of(lines_by_block), copy=False)
     if layout.names is None or frame.empty:
         return frame

@@ -9,6 +9,7 @@ import pandas as pd
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.data.readers.dates import US_WEEKS, week_starts
 from rnnjax._src.data.readers.grid import folded
+from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.table.calendar import rank_by_regularity
 
 # Formats by the number of digits. A day or a month that comes first may have lost its leading zero.
@@ -44,7 +45,7 @@ def _year_first(numbers: pd.Series) -> NumericDates | None:
         return None
     if not ("1900" <= lowest[:4] <= highest[:4] < "2200" and _all_whole(numbers)):
         return None
-    dates = pd.to_datetime(numbers.astype("Int64").astype("str"), format=time_format, errors="coerce")
+    dates = pd.to_datetime(numbers.astype("Int64").astype(TEXT), format=time_format, errors="coerce")
     if dates.count() < numbers.count():
         return None
     return NumericDates(dates, f"dates written {time_format}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.readers.columns import Table
 from rnnjax._src.data.readers.dates import parse_in_every_order, week_starts, with_century
+from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.readers.zones import in_own_zone
 from rnnjax._src.data.table.calendar import rank_by_regularity
 from rnnjax._src.data.table.numeric_dates import numbers_as_dates
@@ -67,7 +69,11 @@ def _parse_text(text: pd.Series, time_format: str | None, trained_order: str | N
         if formatted.notna().all():
             return formatted, None
     if re.match(r"\d{4}-\d\d-\d\d", str(text.iloc[0])):
-        with contextlib.suppress(ValueError):  # as with mixed offsets
+        # Mixed offsets are an error in pandas 3, and a warning in pandas 2.
+        with (
+            contextlib.suppress(ValueError, FutureWarning),
+            warnings.catch_warnings(action="error", category=FutureWarning),
+        ):
             return pd.to_datetime(text, format="ISO8601"), None
 
     by_order = parse_in_every_order(text)
@@ -110,7 +116,7 @@ def _parse_column(table: Table, name: str, time_format: str | None, trained_orde
         return pd.to_timedelta(column, errors="coerce"), None
     if time_format is None and not holds_written_dates(column) and table.numeric_share(name) > 0.5:
         return _parse_numbers(table, name, trained_order)
-    text = column.astype("str").str.strip()
+    text = column.astype(TEXT).str.strip()
     if time_format is not None and column.dtype.kind in "iu":  # a leading zero was lost
         text = text.str.zfill(text.str.len().max())
     if time_format is None and holds_clock_times(column):
@@ -122,8 +128,8 @@ def _join_date_and_clock(date: pd.Series, clock: pd.Series) -> pd.Series:
     if date.dtype.kind == "M":
         day = date.dt.strftime("%Y-%m-%d")
     else:
-        day = date.astype("str").str.replace(r"(\.0|[ T]00:00\S*)$", "", regex=True)
-    return day + " " + clock.astype("str").str.strip()
+        day = date.astype(TEXT).str.replace(r"(\.0|[ T]00:00\S*)$", "", regex=True)
+    return day + " " + clock.astype(TEXT).str.strip()
 
 
 def _hours_as_durations(hours: Float[np.ndarray, " rows"]) -> pd.TimedeltaIndex:
@@ -149,8 +155,8 @@ def _parse_field(table: Table, name: str, field: str) -> pd.Series:
     if table.numeric_share(name) >= 0.5:
         return pd.Series(table.numbers(name, "data.time"), column.index)
     if field == "month":
-        return pd.to_datetime(column.astype("str").str[:3], format="%b", errors="coerce").dt.month
-    return pd.to_numeric(column.astype("str").str.lstrip("QqWw"), errors="coerce")
+        return pd.to_datetime(column.astype(TEXT).str[:3], format="%b", errors="coerce").dt.month
+    return pd.to_numeric(column.astype(TEXT).str.lstrip("QqWw"), errors="coerce")
 
 
 def _parse_fields(table: Table, names: Sequence[str], trained_order: str | None) -> Parsed:

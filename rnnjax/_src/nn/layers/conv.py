@@ -60,10 +60,8 @@ class Conv1D(Layer):
 
         ends = jnp.full(batch, time) if lengths is None else lengths
         latest_steps = (ends[:, None] + jnp.arange(history))[..., None]
-        if lengths is None:  # the cell compiler takes a slice, but no lookup, into a stream's native step
-            carry = padded[:, time : time + history]
-        else:
-            carry = jnp.take_along_axis(padded, latest_steps, axis=1)
+        # A stream's native step can have a slice, but no lookup.
+        carry = padded[:, time : time + history] if lengths is None else jnp.take_along_axis(padded, latest_steps, 1)
 
         if resets is not None:
             # Steps between two resets form a segment. Whatever lies in an earlier segment than the newest step is zero.
