@@ -179,7 +179,7 @@ def subjects(folder: Path, small: bool) -> dict[str, Subject]:
             "sweep": {"trials": 8 if small else 48, "space": space, "group_size": 4, "workers": 2, "keep": 2},
         },
         "saving": arrays | {
-            "train": {"batch_size": 16, "steps": 6000, "checkpoint_every": 200},
+            "train": {"batch_size": 16, "steps": 10_000, "checkpoint_every": 200},
             "sweep": {"trials": 4, "space": rates, "group_size": 2, "workers": 1, "keep": 1},
         },
     }  # fmt: skip

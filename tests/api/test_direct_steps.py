@@ -91,8 +91,8 @@ def test_gaps_far_values_resets_and_longer_chunks_may_come_between_native_steps(
 
     stream.reset()
     step_by_step(stream, clean[:, :4])
-    fork = copy.deepcopy(stream)
+    forks = [copy.deepcopy(stream), copy.copy(stream)]
     with pytest.raises(rnnjax.DataError, match="holds 3 sequences"):
         stream(clean[:1, 4:5])
-    np.testing.assert_allclose(step_by_step(stream, clean[:, 4:]), run.predict(clean)[:, 4:], atol=1e-4)
-    np.testing.assert_allclose(step_by_step(fork, clean[:, 4:]), run.predict(clean)[:, 4:], atol=1e-4)
+    for each in (stream, *forks):
+        np.testing.assert_allclose(step_by_step(each, clean[:, 4:]), run.predict(clean)[:, 4:], atol=1e-4)

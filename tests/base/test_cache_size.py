@@ -30,7 +30,8 @@ def test_the_longest_unused_go_first_and_what_may_be_in_use_stays(write, monkeyp
     oldest = write(f"data/{'a' * 32}/values", 50)
     older = write(f"xla-1/jit_f-{'b' * 64}-cache", 40)
     newer = write(f"native/handler-{'c' * 16}.so", 30)
-    in_use = [write(f"plans/plan-{'d' * 32}.json", 0), write("sweeps/tmpabcd_123/journal.log", 60)]
+    in_use = [write(f"plans/plan-{'d' * 32}.json", 0), write("sweeps/rnnjax-temporary-abcd_123/journal.log", 60)]
+    in_use.append(write(f"data/{'e' * 32}/values", 45))  # the latest data
     monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "3.5kB")
     cache_size.keep_cache_within_limit()
     assert [file.exists() for file in (oldest.parent, older, newer)] == [False, False, True]
@@ -38,18 +39,20 @@ def test_the_longest_unused_go_first_and_what_may_be_in_use_stays(write, monkeyp
     monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "1B")
     cache_size.keep_cache_within_limit()
     assert newer.exists()  # it was checked a moment ago
-    cache_size.shrink_cache(1, spare_recent=True)
-    assert [file.exists() for file in (newer, *in_use)] == [False, True, True]
+    cache_size.shrink_cache(1)
+    assert [file.exists() for file in (newer, *in_use)] == [False, True, True, True]
 
 
 def test_the_command_shows_and_clears_the_cache_but_not_a_users_files(write, capsys):
     ours = write(f"data/{'a' * 32}/values", 0)
-    theirs = [write("data/sales.csv", 999), write(f"results/{'a' * 32}", 999)]
+    names = ["data/sales.csv", "data/ticks_1700000000000000.csv", "sweeps/tmp_results/a", f"sweeps/run-{'a' * 40}/a"]
+    theirs = [write(name, 999) for name in (*names, f"results/{'a' * 32}", f"plans/{'a' * 40}.txt")]
     assert main(["cache", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["by_kind"] == {"prepared data": 1000}
     assert main(["cache", "--clear"]) == 0
     assert "Removed" in capsys.readouterr().out
-    assert [file.exists() for file in (ours, *theirs)] == [False, True, True]
+    assert not ours.exists()
+    assert all(file.exists() for file in theirs)
 
 
 def test_a_limit_that_is_no_size_is_named(monkeypatch):

@@ -59,6 +59,13 @@ def resumed(name, folder):
     return answers(name, rnnjax.train(f"{name}.yaml", out=folder, resume=True, overrides=["train.steps=16"]))
 
 
+def forget_where_written():
+    for seal in Path().rglob("files.json"):  # orbax notes where it wrote, which is nobody else's business
+        for marker in seal.parent.rglob("commit_success.txt"):
+            marker.write_text(marker.read_text().replace(os.getcwd(), ""))
+        write_json(seal, _file_digests(seal.parent))
+
+
 def main():
     os.makedirs(folder := Path(__file__).with_name(f"format{FORMAT_VERSION}"))
     os.chdir(folder)
@@ -74,10 +81,7 @@ def main():
         expected[name] = {"summary": done.summary, "answers": answers(name, run)}
         expected[name]["resumed"] = resumed(name, shutil.copytree(name, "copy"))
         shutil.rmtree("copy")
-    for seal in Path().rglob("files.json"):  # orbax notes where it wrote, which is nobody else's business
-        for marker in seal.parent.rglob("commit_success.txt"):
-            marker.write_text(marker.read_text().replace(os.getcwd(), ""))
-        write_json(seal, _file_digests(seal.parent))
+    forget_where_written()
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from promises import make_stored, surface
+from promises import make_kinds, make_stored, surface
 
 import rnnjax
 from rnnjax._src.cli.main import main
@@ -34,6 +34,18 @@ def test_what_was_stored_opens_whole_predicts_and_resumes(name, expected, capsys
     assert opened.path == Path(name) and run.params and run.config.train.steps == 12
     np.testing.assert_allclose(make_stored.answers(name, run), expected[name]["answers"], rtol=1e-4)
     np.testing.assert_allclose(make_stored.resumed(name, name), expected[name]["resumed"], rtol=1e-3)
+    assert "damaged" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", make_kinds.CONFIGS)
+def test_a_stored_run_of_each_kind_opens_whole_scores_and_resumes(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(make_kinds.FOLDER, tmp_path / "stored"))
+    expected = json.loads(Path("expected.json").read_text())[name]
+    run = rnnjax.load(name, **make_kinds.own_code(name))
+    assert run.summary == expected["summary"]
+    np.testing.assert_allclose(make_kinds.answers(name, run), expected["answers"], rtol=1e-4)
+    np.testing.assert_allclose(make_kinds.resumed(name, name), expected["resumed"], rtol=1e-3)
     assert "damaged" not in capsys.readouterr().err
 
 

@@ -26,6 +26,7 @@ class DirectSteps:
 
         self._stepper = Stepper(step, carry, x)
         self._raw_type: np.dtype | None = None
+        self._scale_and_step: Callable[[], bool] = lambda: False  # until `accept_raw`
         self.carry: ModelCarry = self._stepper.carry
         self.x = self._stepper.x
         self.output = self._stepper.output
@@ -41,9 +42,9 @@ class DirectSteps:
         self.x[...] = x
         self._stepper.take_step()
 
-    def accept_raw(self, dtype: np.dtype, scales: ColumnScales | None) -> None:
-        """Lets `step_from_raw` take arrays of this type, unless they need more than scaling and have no `scales`."""
-        if scales is not None and dtype is not self._raw_type:
+    def accept_raw(self, dtype: np.dtype, scales: ColumnScales) -> None:
+        """Lets `step_from_raw` take arrays of this type, and tells it how to scale them."""
+        if dtype is not self._raw_type:
             self._scale_and_step = self._stepper.scaling_step(scales)
             self._raw_type = dtype
 

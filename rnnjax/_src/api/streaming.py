@@ -1,5 +1,6 @@
 """Inference on sequences that arrive a piece at a time."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -71,6 +72,10 @@ class Stream:
         self._direct_by_shape: dict[tuple[int, ...], DirectSteps | None] = {}
         self._direct: DirectSteps | None = None  # the one that took the last step, and can go on from there
 
+    def __copy__(self) -> "Stream":
+        """Returns a stream that goes on from here by itself. It shares no state, since steps change that in place."""
+        return copy.deepcopy(self)
+
     def reset(self, rows: int | slice | Sequence[int] | np.ndarray | None = None) -> None:
         """Starts new sequences in the given rows, named by their numbers or by a mask.
 
@@ -102,8 +107,8 @@ class Stream:
             A prediction for each new step, or for a task that pools, the one prediction as of the latest step.
             For CTC, it is each row's list of labels so far.
         """
-        if self._direct and self._direct.step_from_raw(chunk):
-            self._last_step = self._direct.x
+        if self._direct is not None and self._direct.step_from_raw(chunk):
+            self._last_step = self._direct.x  # like the carry, it is an array that native code updates in place
             return self._answer(self._direct.output.copy())
 
         require_working_jax()
@@ -118,11 +123,14 @@ class Stream:
 
         if self._decoder:
             return self._decode_onwards(self._decoder, x)
-        self._direct = None
-        output = self._outputs(x)
-        if self._direct and type(chunk) is np.ndarray:
-            self._direct.accept_raw(chunk.dtype, self._read.plain_scales(chunk.dtype))
-        return self._answer(output)
+        self._direct = self._direct_steps_for(x)
+        if self._direct is None:
+            return self._answer(self._outputs(x))
+        self._direct.step(x, self._carry)
+        self._carry = self._direct.carry
+        if type(chunk) is np.ndarray and (scales := self._read.plain_scales(chunk.dtype)):
+            self._direct.accept_raw(chunk.dtype, scales)
+        return self._answer(self._direct.output.copy())
 
     def _answer(self, output: np.ndarray) -> Any:
         """Turns the model's output into a prediction in original units."""
@@ -135,24 +143,22 @@ class Stream:
     def _outputs(self, x: np.ndarray) -> np.ndarray:
         """Returns the model's output for each new step, or for a task that pools the one as of the last."""
         if x.shape[1] == self._stride == 1:  # nothing to hold back or to cut up
-            return self._single_step(x)
+            step_output, self._carry = self._run(x, None)
+            self._fresh[:] = False
+            return np.asarray(step_output)
         if self._task.head_spec.pooling is None:
             return np.concatenate([piece.output for piece in self._run_in_strides(x)], axis=1)
         return np.asarray(self._run_in_strides(x)[-1].output)
 
-    def _single_step(self, x: np.ndarray) -> np.ndarray:
-        """Takes one step: in native code if it needs nothing but the input and the carry, and otherwise in JAX."""
-        if self._ctx.execution.platform == "cpu" and not self._beside and not self._fresh.any():
-            if x.shape not in self._direct_by_shape:
-                self._direct_by_shape[x.shape] = self._compile_direct_steps(x)
-            self._direct = self._direct_by_shape[x.shape]
-        if self._direct:
-            self._direct.step(x, self._carry)
-            self._carry = self._direct.carry
-            return self._direct.output.copy()
-        output, self._carry = self._run(x, None)
-        self._fresh[:] = False
-        return np.asarray(output)
+    def _direct_steps_for(self, x: np.ndarray) -> DirectSteps | None:
+        """Returns the native code for this chunk, if it is one step that needs nothing but its input and a carry."""
+        is_single_step = x.shape[1] == self._stride == 1
+        is_plain = bool(self._carry) and not self._beside and not self._fresh.any()  # a sliding window has no carry
+        if self._ctx.execution.platform != "cpu" or not is_single_step or not is_plain:
+            return None
+        if x.shape not in self._direct_by_shape:
+            self._direct_by_shape[x.shape] = self._compile_direct_steps(x)
+        return self._direct_by_shape[x.shape]
 
     @default_semantics()
     def _compile_direct_steps(self, x: np.ndarray) -> DirectSteps | None:

@@ -15,17 +15,18 @@ from rnnjax._src.base.errors import ConfigError
 
 LIMIT_VARIABLE = "RNNJAX_CACHE_LIMIT"
 _USUAL_LIMIT = "10GiB"
-_AREAS = {
-    "xla-*": "compiled programs",
-    "native": "native kernels",
-    "plans": "timed plans",
-    "data": "prepared data",
-    "sweeps": "temporary files",
-    "doctor": "temporary files",
-}
-# The folder may also hold a user's own files, so only names that we make count: a digest, or a temporary name.
-_DIGEST = re.compile(r"[0-9a-f]{15}")
-_TEMPORARY = re.compile(r"tmp\w{8}")
+TEMPORARY_PREFIX = "rnnjax-temporary-"
+_TEMPORARY = rf"{TEMPORARY_PREFIX}\w+"
+_PREPARED_DATA = "prepared data"
+# Each folder of the cache, what it holds, and the whole form of our names there. A user may have pointed the cache at a
+# folder with a data/ or a sweeps/ of their own, so nothing else is counted or removed.
+_AREAS = (
+    ("xla-*", "compiled programs", r".+-[0-9a-f]{64}-cache"),
+    ("native", "native kernels", r"\w+(-[0-9a-f]{15,})+(\.[0-9a-f]{15,})?\.(so|cc|log|agreed|partial|cubin|json)"),
+    ("plans", "timed plans", r"[a-z]+-[0-9a-f]{32}\.json"),
+    ("data", _PREPARED_DATA, r"[0-9a-f]{32}(\.partial)?"),
+    *((folder, "temporary files", _TEMPORARY) for folder in ("data", "sweeps", "doctor")),
+)
 _CHECKED_EVERY_S = 3600
 _MAY_BE_IN_USE_S = 600
 _TEMPORARY_MAY_BE_IN_USE_S = 7 * 86400  # a sweep without a directory lives in such a folder
@@ -42,7 +43,7 @@ class Entry(NamedTuple):
     @property
     def is_temporary(self) -> bool:
         """Whether it belongs to one process, which needs it for as long as it runs."""
-        return bool(_TEMPORARY.fullmatch(self.path.name))
+        return self.path.name.startswith(TEMPORARY_PREFIX)
 
 
 def cache_limit() -> int:
@@ -58,9 +59,9 @@ def cache_entries() -> list[Entry]:
     """Lists what the cache holds, the longest unused first."""
     entries = []
     now = time.time()
-    for area, kind in _AREAS.items():
+    for area, kind, our_names in _AREAS:
         for path in cache_root().glob(f"{area}/*"):
-            if path.suffix == ".lock" or not (_DIGEST.search(path.name) or _TEMPORARY.fullmatch(path.name)):
+            if not re.fullmatch(our_names, path.name):
                 continue
             with contextlib.suppress(OSError):  # another process has removed it
                 files = [file.lstat() for file in (path, *path.rglob("*")) if not file.is_dir()]
@@ -69,24 +70,37 @@ def cache_entries() -> list[Entry]:
     return sorted(entries, key=lambda entry: -entry.idle_s)
 
 
-def shrink_cache(limit: int, *, spare_recent: bool) -> int:
-    """Removes the longest unused entries until the rest fit the limit, and returns the bytes that this freed."""
+def _remove(entry: Entry) -> int:
+    """Removes an entry unless a process may still live in it, and returns the bytes that this freed."""
+    if entry.is_temporary and entry.idle_s < _TEMPORARY_MAY_BE_IN_USE_S:
+        return 0
+    try:
+        if entry.path.is_dir():
+            shutil.rmtree(entry.path)
+        else:
+            entry.path.unlink()
+    except OSError:
+        return 0
+    return entry.size
+
+
+def clear_cache() -> int:
+    """Removes all entries, and returns the bytes that this freed."""
+    return sum(map(_remove, cache_entries()))
+
+
+def shrink_cache(limit: int) -> None:
+    """Removes the longest unused entries until the rest fit the limit.
+
+    The latest prepared data stays and is not counted, or data that exceeds the limit would be prepared for every run.
+    """
     entries = cache_entries()
+    latest_data = [entry for entry in entries if entry.kind == _PREPARED_DATA][-1:]
+    entries = [entry for entry in entries if entry not in latest_data]
     excess = sum(entry.size for entry in entries) - limit
-    freed = 0
     for entry in entries:
-        if limit and freed >= excess:
-            break
-        in_use_s = _TEMPORARY_MAY_BE_IN_USE_S if entry.is_temporary else _MAY_BE_IN_USE_S * spare_recent
-        if in_use_s and entry.idle_s < in_use_s:
-            continue
-        with contextlib.suppress(OSError):
-            if entry.path.is_dir():
-                shutil.rmtree(entry.path)
-            else:
-                entry.path.unlink()
-            freed += entry.size
-    return freed
+        if excess > 0 and entry.idle_s >= _MAY_BE_IN_USE_S:
+            excess -= _remove(entry)
 
 
 def keep_cache_within_limit() -> None:
@@ -96,4 +110,4 @@ def keep_cache_within_limit() -> None:
     with contextlib.suppress(OSError):  # a cache that is absent or cannot be written does not grow
         if not stamp.exists() or time.time() - stamp.stat().st_mtime > _CHECKED_EVERY_S:
             stamp.touch()
-            shrink_cache(limit, spare_recent=True)
+            shrink_cache(limit)

@@ -19,7 +19,7 @@ from rnnjax._src.api.contents import read_run
 from rnnjax._src.api.run import load, trained_run
 from rnnjax._src.api.training_call import train_run
 from rnnjax._src.base.cache import cache_root
-from rnnjax._src.base.cache_size import cache_entries, cache_limit, shrink_cache
+from rnnjax._src.base.cache_size import cache_entries, cache_limit, clear_cache
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.files import user_path, write_output
 from rnnjax._src.base.wording import format_bytes
@@ -266,7 +266,7 @@ def _source(arguments: Namespace) -> Result:
 
 def _cache(arguments: Namespace) -> Result:
     limit = cache_limit()
-    freed = shrink_cache(0, spare_recent=False) if arguments.clear else 0
+    freed = clear_cache() if arguments.clear else 0
     sizes: collections.Counter[str] = collections.Counter()
     for entry in cache_entries():
         sizes[entry.kind] += entry.size

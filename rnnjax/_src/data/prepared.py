@@ -17,6 +17,7 @@ import filelock
 import numpy as np
 
 from rnnjax._src.base.cache import cache_dir
+from rnnjax._src.base.cache_size import TEMPORARY_PREFIX
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.files import write_json
 from rnnjax._src.base.log import held_notes, note, say
@@ -87,7 +88,7 @@ def prepared(build: Builder, files: Sequence[Path] | None = None, settings: obje
     root = cache_dir("data")
     try:
         if files is None:
-            with tempfile.TemporaryDirectory(dir=root) as folder:
+            with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=root) as folder:
                 return _map_entry(Path(folder), _build_entry(Path(folder), build))
         entry = root / _digest([_VERSION, os.getcwd(), settings])[:32]
         return _load_or_build(entry, build, files)

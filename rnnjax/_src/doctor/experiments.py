@@ -17,6 +17,7 @@ import numpy as np
 
 from rnnjax._src.base.arithmetic import ceil_div
 from rnnjax._src.base.cache import cache_dir
+from rnnjax._src.base.cache_size import TEMPORARY_PREFIX
 from rnnjax._src.config.sections import ExecutionSpec
 from rnnjax._src.planner.planner import Planner
 from rnnjax._src.runtime.devices import find_devices
@@ -260,7 +261,7 @@ class Benchmark:
         waits: list[float] = []
         totals: list[float] = []
         with (
-            tempfile.TemporaryDirectory(dir=cache_dir("doctor")) as folder,
+            tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=cache_dir("doctor")) as folder,
             CheckpointWriter(Path(folder), start=0) as writer,
         ):
             while len(waits) < 2 or (sum(totals) < 2 * SAMPLE_SECONDS and len(waits) < 12):
@@ -277,11 +278,12 @@ class Benchmark:
 
     def compile_seconds(self) -> float:
         """Times what the next run pays, now that the cache is warm: tracing, lowering and loading."""
-        programs = Programs(self.job.bundle, self.plan)
+        programs = Programs(dataclasses.replace(self.job.bundle, identity=None), self.plan)  # as in a new process
         jax.clear_caches()
         init_state(programs, self.job)
         compile_updater(programs, self.job)
         for split, examples in self.job.dataset.splits.items():
             if split != "train":
                 compile_eval(programs, "score", examples)
+        programs.wait_until_compiled()
         return programs.compile_s

@@ -75,7 +75,6 @@ def start_compiling(lowered: Lowered) -> Compilation:
         try:
             compilation.set_result(lowered.compile())
         except Exception as error:  # it is raised where the program is first used
-            RECENT_COMPILATIONS.discard(compilation)
             compilation.set_exception(error)
 
     threading.Thread(target=work, name="rnnjax-compile").start()
@@ -97,13 +96,19 @@ class Program:
         self._compilation = compilation
         self._cache = cache
 
-    @property
-    def compiled(self) -> Compiled:
-        """The compiled program."""
+    def wait(self) -> None:
+        """Waits until XLA is done, and counts that time as compiling."""
         if not self._compilation.done():
             began = time.perf_counter()
             concurrent.futures.wait([self._compilation])
             self._cache.seconds += time.perf_counter() - began
+
+    @property
+    def compiled(self) -> Compiled:
+        """The compiled program. If compiling has failed, this raises its error, and a later run tries again."""
+        self.wait()
+        if self._compilation.exception() is not None:
+            RECENT_COMPILATIONS.discard(self._compilation)
         return self._compilation.result()
 
     def __call__(self, *arguments: PyTree) -> PyTree:

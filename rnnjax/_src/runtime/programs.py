@@ -78,6 +78,11 @@ class Programs:
         """The seconds spent on compiling so far, under this plan and those that share its cache."""
         return self._cache.seconds
 
+    def wait_until_compiled(self) -> None:
+        """Waits for every program that has been started, so that `compile_s` counts all of them."""
+        for compilation in self._cache.programs.values():
+            Program(compilation, self._cache).wait()
+
     def learner(self, layout: Layout, time_chunk: int | None = None) -> Learner:
         """Returns the pure functions of the model, with the plan's kernels and shardings."""
         plan = self.plan

@@ -12,7 +12,7 @@ from flax import nnx
 
 from rnnjax._src.api.events import UserCallback, callback_list
 from rnnjax._src.base.cache import cache_dir
-from rnnjax._src.base.cache_size import keep_cache_within_limit
+from rnnjax._src.base.cache_size import TEMPORARY_PREFIX, keep_cache_within_limit
 from rnnjax._src.base.errors import ConfigError, DataError, RunError, TrainingError
 from rnnjax._src.base.log import note, say
 from rnnjax._src.base.notebook import is_interactive
@@ -102,7 +102,9 @@ def run_sweep(
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_preallocation())  # or this process would take most of a worker's GPU
         stack.enter_context(storage_explained(spec.storage))
-        directory = SweepDirectory(out or stack.enter_context(tempfile.TemporaryDirectory(dir=cache_dir("sweeps"))))
+        directory = SweepDirectory(
+            out or stack.enter_context(tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=cache_dir("sweeps")))
+        )
         directory.refuse_if_taken(resume or bool(spec.storage))
         machine = open_machine(settings.execution.device, owns_process=owns_process)
         ranked_by = directory.metric()  # a sweep that goes on cannot change what its finished trials were ranked by

@@ -96,7 +96,8 @@ def _named_columns(raw: RawTable, origin: str, request: Request) -> pd.DataFrame
         names = _names_without_header(len(kept), origin, request)
     if request.match_names:
         names = _match_names(names, request.wanted)
-    frame = frame.set_axis([name or f"Unnamed: {position}" for position, name in enumerate(names)], axis=1)
+    frame = frame.copy(deep=False)  # in pandas 2, `set_axis` and `assign` would copy every column
+    frame.columns = [name or f"Unnamed: {position}" for position, name in enumerate(names)]
     repeated = frame.columns[frame.columns.duplicated()]
     if len(repeated):
         raise DataError(f"{origin}: two columns are named {repeated[0]!r}. Rename one.")
@@ -113,7 +114,8 @@ def _table_of(source: object, request: Request) -> Table:
     if frame.empty:
         raise DataError(f"{origin}: the table has no rows.")
     periods = {name: frame[name].dt.to_timestamp() for name in frame if isinstance(frame[name].dtype, pd.PeriodDtype)}
-    frame = frame.assign(**periods)
+    if periods:
+        frame = frame.assign(**periods)
 
     rules = {name: request.rules(name) for name in frame}
     table = Table(origin=origin, frame=frame, files=[origin] if raw.has_lines else [], rules=rules)

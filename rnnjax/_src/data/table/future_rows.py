@@ -55,7 +55,7 @@ def _trained_timetable(panel: Panel, schema: Schema) -> Timetable | None:
         note(f"{panel.table.origin}: these rows are spaced {found}, but the model was trained on {trained}.")
     if schema.timetable is None and len(times) <= _FEW_ROWS:  # a run may have stored only its frequency
         step = pd.DateOffset(months=months_in(trained)) if trained.endswith("months") else trained
-        return fit_timetable(pd.date_range(end=times[-1], periods=20, freq=step))
+        return fit_timetable(pd.date_range(end=times[-1], periods=20, freq=step, unit="us"))
     return schema.timetable
 
 

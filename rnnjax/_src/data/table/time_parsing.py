@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
+from rnnjax._src.base.process import warning_filters_restored
 from rnnjax._src.data.readers.columns import Table
 from rnnjax._src.data.readers.dates import parse_in_every_order, week_starts, with_century
 from rnnjax._src.data.readers.text_type import TEXT
@@ -72,6 +73,7 @@ def _parse_text(text: pd.Series, time_format: str | None, trained_order: str | N
         # Mixed offsets are an error in pandas 3, and a warning in pandas 2.
         with (
             contextlib.suppress(ValueError, FutureWarning),
+            warning_filters_restored(),
             warnings.catch_warnings(action="error", category=FutureWarning),
         ):
             return pd.to_datetime(text, format="ISO8601"), None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import ArrayLike, Float, PyTree
 
 from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.ops.compiler.hoisting import Step, compute_hoisted
@@ -20,6 +20,7 @@ from rnnjax._src.ops.cpu import library
 from rnnjax._src.ops.cpu.calls import NativeLoop
 from rnnjax._src.ops.cpu.native_scan import build_and_check, generate, source_of
 from rnnjax._src.ops.cpu.table import Call, write_table
+from rnnjax._src.ops.native.steps import Understood
 
 _ALIGNMENT = 128
 _MOST_MULTIPLY_ADDS = 4_000_000  # a larger step gains more from XLA's threads than it loses by the call
@@ -48,33 +49,30 @@ class Stepper:
     """
 
     def __init__(self, step: Step, carry: PyTree[np.ndarray], x: Float[np.ndarray, "batch ..."]) -> None:
-        traced, float_step, compiled, batch = generate(step, carry, x[None], time_axis=0)
-        body = float_step.body
-        if body.inputs != traced.inputs:
-            raise UnsupportedError("it does work on its input that cannot be compiled")
-        if any(value.aval.dtype != np.float32 for value in (*body.inputs, *body.carry, *body.outputs)):
-            raise UnsupportedError("its input, state and output are not all float32")
-        uses = zip(float_step.types.matrices, compiled.matrix_uses, strict=True)
-        if batch * sum(matrix.size * count for matrix, count in uses) > _MOST_MULTIPLY_ADDS:
-            raise UnsupportedError("it is too large for one thread")
-
+        understood = generate(step, carry, x[None], time_axis=0)
+        _require_suitable(understood)
+        traced, float_step, compiled, batch = understood
         source = source_of(compiled)
         call = Call(
             library.id_of(source), threads=1, batch=batch, time=1, time_axis=0, reverse=False, has_lengths=False
         )
         build_and_check(source, NativeLoop(float_step, compiled, call))
 
-        hoisted = jax.jit(lambda: float_step.arguments(compute_hoisted(traced, body), []))()
         self.x = np.zeros(x.shape, np.float32)
         self.raw = np.zeros(x.shape, np.float64)
-        self.carry = jax.tree.map(lambda leaf: np.array(leaf, order="C"), carry)
-        (self.output,) = (np.zeros(value.aval.shape, np.float32) for value in body.outputs)
+        self.carry = jax.tree.map(_own_copy, carry)
+        (self.output,) = (np.zeros(value.aval.shape, np.float32) for value in float_step.body.outputs)
 
+        weights = jax.jit(lambda: float_step.arguments(compute_hoisted(traced, float_step.body), []))()
         states = jax.tree.leaves(self.carry)
-        weights = [np.array(array, order="C") for array in (*hoisted.matrices, *hoisted.constants)]
-        given = [*compiled.matrices, *compiled.constants, *compiled.inputs, *compiled.first_states]
-        wanted = [*compiled.last_states, *compiled.outputs]
-        self._arrays = dict(zip([*given, *wanted], [*weights, self.x, *states, *states, self.output], strict=True))
+        given = {
+            **dict(zip(compiled.matrices, map(_own_copy, weights.matrices), strict=True)),
+            **dict(zip(compiled.constants, map(_own_copy, weights.constants), strict=True)),
+            **dict(zip(compiled.first_states, states, strict=True)),
+            compiled.inputs[0]: self.x,
+        }
+        wanted = {**dict(zip(compiled.last_states, states, strict=True)), compiled.outputs[0]: self.output}
+        self._arrays = given | wanted
         for tensor, array in self._arrays.items():  # native code trusts these sizes
             if tensor.role is not Role.MATRIX and array.size != math.prod(call.shape_of(tensor)):
                 raise UnsupportedError(f"its {tensor.name} does not have a row for each example")
@@ -106,6 +104,22 @@ class Stepper:
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         prepare(table, addresses, _aligned_start(memory), ctypes.c_int64(size))
         return memory
+
+
+def _require_suitable(understood: Understood) -> None:
+    """Raises an `UnsupportedError` for a step that has been compiled, but is not to be taken outside JAX."""
+    body = understood.step.body
+    if body.inputs != understood.traced.inputs:
+        raise UnsupportedError("it does work on its input that cannot be compiled")
+    if any(value.aval.dtype != np.float32 for value in (*body.inputs, *body.carry, *body.outputs)):
+        raise UnsupportedError("its input, state and output are not all float32")
+    uses = zip(understood.step.types.matrices, understood.compiled.matrix_uses, strict=True)
+    if understood.batch * sum(matrix.size * count for matrix, count in uses) > _MOST_MULTIPLY_ADDS:
+        raise UnsupportedError("it is too large for one thread")
+
+
+def _own_copy(array: ArrayLike) -> np.ndarray:
+    return np.array(array, order="C")
 
 
 def _aligned_start(memory: np.ndarray) -> ctypes.c_void_p:
