@@ -52,7 +52,8 @@ def test_links_resolve(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         if heading:
-            assert f"#-{heading}\n" in target.read_text().lower().replace(" ", "-"), heading
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 @for_pages(PAGES)

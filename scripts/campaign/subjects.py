@@ -186,6 +186,6 @@ def subjects(folder: Path, small: bool) -> dict[str, Subject]:
     found = {}
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(json.dumps(config))
-        command = "sweep" if "sweep" in config else "train"
+        command = "sweep" if name in ("sweep", "saving") else "train"
         found[name] = Subject(command=command, config=folder / f"{name}.yaml", cache=folder / f"{name}-cache")
     return found

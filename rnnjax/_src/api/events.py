@@ -32,7 +32,7 @@ class Event:
         params: {"layer/...": array}: a copy of the weights that were validated. With `train.ema` they are the average.
         config: the `Config` of the run, or of the sweep's trial.
 
-    Example:
+    Examples:
         >>> def stop_when_good(event):
         ...     if event.metrics["val"]["loss"] < 0.01:
         ...         event.stop()

@@ -126,6 +126,7 @@ class Stream:
         self._direct = self._direct_steps_for(x)
         if self._direct is None:
             return self._answer(self._outputs(x))
+        assert self._carry is not None
         self._direct.step(x, self._carry)
         self._carry = self._direct.carry
         if type(chunk) is np.ndarray and (scales := self._read.plain_scales(chunk.dtype)):
@@ -162,6 +163,7 @@ class Stream:
 
     @default_semantics()
     def _compile_direct_steps(self, x: np.ndarray) -> DirectSteps | None:
+        assert self._carry is not None
         return direct_steps(lambda x, carry: self._forward(self._params, x, None, carry, None, {}), self._carry, x)
 
     @default_semantics()

@@ -66,7 +66,7 @@ def register(
             "callback", in `train.callbacks`: `callback(event)`, or a class whose instances are such functions.
         higher_is_better: the direction of a metric. By default it is guessed from the name.
 
-    Example:
+    Examples:
         >>> import optax
         >>> _ = register("lion", optax.lion, kind="optimizer")
     """

@@ -129,7 +129,7 @@ class Config(Spec):
 
         The overrides may also be a dict, like {"optimizer.lr": 0.01}.
 
-        Example:
+        Examples:
             >>> Config.load("quickstart", overrides=["optimizer.lr=0.01"]).optimizer.lr
             0.01
         """

@@ -58,7 +58,7 @@ class Context:
         execution: rnnjax's own settings for this call. They are private, and may change in any release.
         update_key: a random key that all examples of an update share, on every device and in every micro-batch.
 
-    Example:
+    Examples:
         >>> ctx = Context(keys=jax.random.split(jax.random.key(0), 4), rates={"mine": 0.5})
         >>> ctx.drops("mine"), ctx.mask("mine", (10, 3)).shape
         (True, (4, 10, 3))

@@ -56,7 +56,7 @@ class RNN(nnx.Module):
         kernel: how to compute it. "fused" is the native CPU kernel, or an error that names what prevents it.
         rngs: draws the initial weights, and the dropout masks until `eval()` is called.
 
-    Example:
+    Examples:
         >>> rnn = RNN("lstm", 3, 8, layers=2, rngs=nnx.Rngs(0))
         >>> y, carry = rnn(jnp.ones((4, 10, 3)), lengths=jnp.array([10, 7, 7, 2]))
         >>> y.shape
@@ -156,7 +156,7 @@ class RNN(nnx.Module):
         return f"<rnnjax.RNN: {', '.join(facts)}, {parameters:,} parameters>"
 
     def initial_carry(self, batch: int) -> StackCarry:
-        """Returns the state at the start of a sequence, indexed [layer][direction], as a call takes and returns it."""
+        """Returns the state at the start of a sequence, indexed `[layer][direction]`, as a call takes it."""
         _check_counts(batch=batch)
         return tuple(tuple(cell.initial_carry(batch) for cell in layer) for layer in self.cells.cells())
 
@@ -178,7 +178,7 @@ class RNN(nnx.Module):
 
         Args:
             x: the inputs. What lies past a row's length is ignored.
-            carry: the state to start from, indexed [layer][direction]. An LSTM's is (h, c), each [batch, size].
+            carry: the state to start from, indexed `[layer][direction]`. An LSTM's is (h, c), each [batch, size].
             lengths: [batch], the valid steps of each row.
             resets: [batch, time], true where a new sequence starts. No state crosses there, in either direction.
             key: draws the dropout masks in place of the module's own stream, as plain `jax.jit` needs. It may

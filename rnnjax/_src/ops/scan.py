@@ -47,7 +47,7 @@ def scan(
     Returns:
         The last carry, and every step's `y` stacked along a first axis.
 
-    Example:
+    Examples:
         >>> u = jnp.eye(8) / 2
         >>> def step(h, x):
         ...     h = jnp.tanh(x + h @ u)

@@ -17,7 +17,7 @@ class Seq(NamedTuple):
         lengths: [batch], the number of valid steps in each row, or None if every row is full.
         resets: [batch, time], true at each step where a new sequence starts within a row, or None if none does.
 
-    Example:
+    Examples:
         >>> seq = Seq(jnp.ones((2, 3, 4)), lengths=jnp.array([3, 1]))
         >>> seq.valid().tolist()
         [[True, True, True], [True, False, False]]

@@ -15,7 +15,7 @@ from jaxtyping import ArrayLike, Float, PyTree
 from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.ops.compiler.hoisting import Step, compute_hoisted
 from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
-from rnnjax._src.ops.compiler.program import Role
+from rnnjax._src.ops.compiler.program import Role, Tensor
 from rnnjax._src.ops.cpu import library
 from rnnjax._src.ops.cpu.calls import NativeLoop
 from rnnjax._src.ops.cpu.native_scan import build_and_check, generate, source_of
@@ -65,14 +65,14 @@ class Stepper:
 
         weights = jax.jit(lambda: float_step.arguments(compute_hoisted(traced, float_step.body), []))()
         states = jax.tree.leaves(self.carry)
-        given = {
+        given: dict[Tensor, np.ndarray] = {
             **dict(zip(compiled.matrices, map(_own_copy, weights.matrices), strict=True)),
             **dict(zip(compiled.constants, map(_own_copy, weights.constants), strict=True)),
             **dict(zip(compiled.first_states, states, strict=True)),
             compiled.inputs[0]: self.x,
         }
         wanted = {**dict(zip(compiled.last_states, states, strict=True)), compiled.outputs[0]: self.output}
-        self._arrays = given | wanted
+        self._arrays: dict[Tensor, np.ndarray] = given | wanted
         for tensor, array in self._arrays.items():  # native code trusts these sizes
             if tensor.role is not Role.MATRIX and array.size != math.prod(call.shape_of(tensor)):
                 raise UnsupportedError(f"its {tensor.name} does not have a row for each example")

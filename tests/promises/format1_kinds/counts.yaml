@@ -1,0 +1,1 @@
+{"model": [{"type": "gru", "size": 2}], "optimizer": {"lr": 0.01}, "train": {"batch_size": 8, "steps": 12, "eval_every": 4}, "execution": {"mesh": {"data": 1}}, "data": {"path": "shops.csv", "series": "shop", "targets": ["load"], "window": 6, "inputs": ["load", "kind"], "embed": {"kind": 2}}, "task": {"horizon": 2, "loss": "negative_binomial"}}

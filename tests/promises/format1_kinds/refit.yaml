@@ -1,0 +1,1 @@
+{"model": [{"type": "gru", "size": 2}], "optimizer": {"lr": 0.01}, "train": {"batch_size": 8, "steps": 12, "eval_every": 4, "refit": true}, "execution": {"mesh": {"data": 1}}, "data": {"path": "shops.csv", "series": "shop", "targets": ["load"], "window": 6, "scale_by": "series"}, "task": {"horizon": 2, "normalise": "log", "linear": true, "loss": "smape", "non_negative": true}}

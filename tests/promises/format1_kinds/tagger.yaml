@@ -1,0 +1,1 @@
+{"model": [{"type": "embedding", "size": 2, "column_size": 2, "characters": 2}, {"type": "gru", "size": 2}], "optimizer": {"lr": 0.01}, "train": {"batch_size": 8, "steps": 12, "eval_every": 4}, "execution": {"mesh": {"data": 1}}, "data": {"type": "conll", "path": "chunks.txt", "inputs": [0, 1], "target": 2}, "task": {"type": "classification", "per_step": true, "crf": true}}
