@@ -12,6 +12,7 @@ plugins:
       handlers:
         python:
           options:
+            heading_level: 3
             show_source: false
             show_root_heading: true
             separate_signature: true

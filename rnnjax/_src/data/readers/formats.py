@@ -147,6 +147,8 @@ def _open_json(path: Path, encoding: str | None, has_lines: bool) -> Objects:
                 records[line] = record
         try:
             frame = pd.json_normalize(list(records.values())).set_axis(list(records))
+            # pandas 3 has done this already, and pandas 2 leaves text as objects.
+            frame = frame.astype({name: TEXT for name in frame if pd.api.types.infer_dtype(frame[name]) == "string"})
         except (ValueError, OverflowError) as error:
             raise DataError(f"{path}: cannot read its values: {error!r:.200}. Correct them.") from None
         mixed = [name for name in frame if frame[name].dtype == object]
