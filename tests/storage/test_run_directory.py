@@ -68,7 +68,7 @@ def test_a_run_with_a_large_config_opens(tmp_path, no_report):
 @pytest.mark.slow
 def test_a_test_score_that_is_not_finite_is_null_everywhere_and_no_win(tmp_path, capsys, no_report, monkeypatch):
     overflowed = evaluation.Scores(
-        {"loss": np.inf, "rmse": np.nan, "count": 8}, {"mean": {"loss": 0.0, "rmse": 0.0}}, {}
+        {"loss": np.inf, "rmse": np.nan, "count": 8}, {"mean": {"loss": 0.0, "rmse": 0.0}}, {}, {}
     )
     monkeypatch.setattr(evaluation, "score", lambda *_: overflowed)
     np.savez(tmp_path / "data.npz", **DATA)
