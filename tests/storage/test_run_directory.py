@@ -67,10 +67,12 @@ def test_a_run_with_a_large_config_opens(tmp_path, no_report):
 
 @pytest.mark.slow
 def test_a_test_score_that_is_not_finite_is_null_everywhere_and_no_win(tmp_path, capsys, no_report, monkeypatch):
-    overflowed = evaluation.Scores(
-        {"loss": np.inf, "rmse": np.nan, "count": 8}, {"mean": {"loss": 0.0, "rmse": 0.0}}, {}, {}
-    )
-    monkeypatch.setattr(evaluation, "score", lambda *_: overflowed)
+    overflowed = {
+        "model": {"loss": np.inf, "rmse": np.nan, "count": 8},
+        "baselines": {"mean": {"loss": 0.0, "rmse": 0.0}},
+    }
+    score = evaluation.score
+    monkeypatch.setattr(evaluation, "score", lambda *arguments: score(*arguments)._replace(**overflowed))
     np.savez(tmp_path / "data.npz", **DATA)
     (tmp_path / "c.yaml").write_text(json.dumps(config(data={"path": str(tmp_path / "data.npz")})))
     assert main(["train", str(tmp_path / "c.yaml"), "--out", str(tmp_path / "run"), "--json"]) == 0
