@@ -86,7 +86,8 @@ class Stepper:
         If a value is not ordinary, the function changes nothing and returns false.
         """
         self._scales = [np.array(np.broadcast_to(column, self.x.shape), np.float64, order="C") for column in scales]
-        addresses = [array.ctypes.data for array in (self.raw, *self._scales, self.x)]
+        arrays: list[np.ndarray] = [self.raw, *self._scales, self.x]
+        addresses = [array.ctypes.data for array in arrays]
         scaling = ctypes.byref(_Scaling(self.x.size, *addresses))
         return functools.partial(library.runtime().rnnjax_scale_and_take_step, self._address_of_stepper(), scaling)
 
