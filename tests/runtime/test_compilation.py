@@ -80,7 +80,7 @@ def test_a_users_code_is_traced_anew_since_it_may_read_a_variable():
 
 def test_only_the_latest_are_kept_and_a_setting_of_jax_tells_them_apart(monkeypatch):
     monkeypatch.setattr(compilation, "KEPT", 2)
-    recent = compilation.Recent()
+    recent = compilation.LruCache()
     made = []
     for key in "abacab":
         recent.get_or_make("model", key, lambda key=key: made.append(key))

@@ -114,8 +114,8 @@ class SlidingStream(Stream):
         if (self._counts < window).any():
             steps, lengths = latest_window(self._task, self._counts, window)
             x = x[np.arange(len(x))[:, None], steps + (window - self._counts)[:, None]]
-        return np.asarray(self._compiled_window(self._params, x, lengths, self._beside_steps(first, 1)))
+        return np.asarray(self._compiled_window(self._params, x, lengths, self._fields_of_steps(first, 1)))
 
     @default_semantics()
-    def _on_window(self, params: Params, x: Array, lengths: Array | None, beside: dict[str, Any]) -> Array:
-        return latest_output(self._task, self._network.bind(params), Batch(x, lengths, **beside), self._ctx)
+    def _on_window(self, params: Params, x: Array, lengths: Array | None, batch_fields: dict[str, Any]) -> Array:
+        return latest_output(self._task, self._network.bind(params), Batch(x, lengths, **batch_fields), self._ctx)

@@ -20,7 +20,7 @@ class Encoded(NamedTuple):
 
     x: np.ndarray  # token ids, or z-scores with NaN for gaps
     names: Sequence[object] | None  # each row's series, where the data names them
-    beside: dict[str, Any]  # the further fields of a `Batch`: "future", and a series' own "level" and "spread"
+    batch_fields: dict[str, Any]  # the further fields of a `Batch`: "future", and a series' own "level" and "spread"
 
 
 class StepEncoder:
@@ -51,13 +51,13 @@ class StepEncoder:
         if len(standardiser.far) > already_far:
             note_far_values("stream", dict(list(standardiser.far.items())[already_far:]))
 
-        beside = {}
+        batch_fields = {}
         if steps.series_scaler is not None:
-            beside = self._scale_by_series(steps, x)
+            batch_fields = self._scale_by_series(steps, x)
         if steps.rows_ahead:
-            beside["future"] = self._known_ahead(x, steps.rows_ahead)
+            batch_fields["future"] = self._known_ahead(x, steps.rows_ahead)
             x = x[:, : -steps.rows_ahead]
-        return Encoded(x, steps.names, beside)
+        return Encoded(x, steps.names, batch_fields)
 
     def plain_scales(self, dtype: np.dtype) -> ColumnScales | None:
         """Returns how an array of this type is scaled, if scaling is all that is done to its ordinary values."""

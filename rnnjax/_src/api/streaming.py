@@ -46,7 +46,7 @@ class Stream:
     """
 
     # The first call sets these, and the first after a full reset.
-    _beside: dict[str, Any]  # what came with the present chunk, as in `Encoded`
+    _batch_fields: dict[str, Any]  # what came with the present chunk, as in `Encoded`
     _names: Sequence[object] | None  # of the series in the rows, where the data names them
     _fresh: np.ndarray  # true for the rows of which the model has read nothing
     _last_step: np.ndarray  # fills a gap at the start of the next chunk
@@ -112,7 +112,7 @@ class Stream:
             return self._answer(self._direct.output.copy())
 
         require_working_jax()
-        x, names, self._beside = self._read(chunk)
+        x, names, self._batch_fields = self._read(chunk)
         if self._carry is None:
             self._begin(x, names)
         self._require_same_rows(x, names)
@@ -136,9 +136,9 @@ class Stream:
     def _answer(self, output: np.ndarray) -> Any:
         """Turns the model's output into a prediction in original units."""
         decoded = self._task.decode(output, self._distribution)
-        if "spread" in self._beside:
+        if "spread" in self._batch_fields:
             non_negative = self._task.spec.target_spec().non_negative
-            decoded = in_series_units(decoded, self._beside["level"], self._beside["spread"], non_negative)
+            decoded = in_series_units(decoded, self._batch_fields["level"], self._batch_fields["spread"], non_negative)
         return self._task.shaped(decoded, self._distribution)
 
     def _outputs(self, x: np.ndarray) -> np.ndarray:
@@ -154,7 +154,8 @@ class Stream:
     def _direct_steps_for(self, x: np.ndarray) -> DirectSteps | None:
         """Returns the native code for this chunk, if it is one step that needs nothing but its input and a carry."""
         is_single_step = x.shape[1] == self._stride == 1
-        is_plain = bool(self._carry) and not self._beside and not self._fresh.any()  # a sliding window has no carry
+        has_carry = bool(self._carry)  # a sliding window has none
+        is_plain = has_carry and not self._batch_fields and not self._fresh.any()
         if self._ctx.execution.platform != "cpu" or not is_single_step or not is_plain:
             return None
         if x.shape not in self._direct_by_shape:
@@ -178,14 +179,14 @@ class Stream:
         self._carry = self._first_carry()
 
     def _first_carry(self) -> ModelCarry:
-        batch = Batch(cast(Array, self._held), None, **self._beside_steps(0, self._stride))
+        batch = Batch(cast(Array, self._held), None, **self._fields_of_steps(0, self._stride))
         return blank_carry(self._network, self._task, batch, self._ctx)
 
-    def _beside_steps(self, first: int, count: int) -> dict[str, Any]:
+    def _fields_of_steps(self, first: int, count: int) -> dict[str, Any]:
         """Returns the further fields of the batch that holds these steps of the chunk."""
-        if "future" in self._beside and self._task.head_spec.pooling is None:
-            return self._beside | {"future": self._beside["future"][:, first : first + count]}
-        return self._beside
+        if "future" in self._batch_fields and self._task.head_spec.pooling is None:
+            return self._batch_fields | {"future": self._batch_fields["future"][:, first : first + count]}
+        return self._batch_fields
 
     def _require_same_rows(self, x: np.ndarray, names: Sequence[object] | None) -> None:
         if names and self._names and names != self._names:
@@ -204,9 +205,9 @@ class Stream:
         lengths: Array | None,
         carry: ModelCarry,
         fresh: Array | None,
-        beside: dict[str, Any],
+        batch_fields: dict[str, Any],
     ) -> tuple[Array, ModelCarry]:
-        batch = Batch(x, lengths, **beside)
+        batch = Batch(x, lengths, **batch_fields)
         if fresh is not None:
             batch = restarted(batch, fresh)
         ctx = step_by_step(self._ctx) if x.shape[1] == self._stride else self._ctx
@@ -218,7 +219,7 @@ class Stream:
         if self._stride == 1:
             lengths = None
         return self._compiled_forward(
-            self._params, x, lengths, self._carry, fresh, self._beside_steps(first, x.shape[1])
+            self._params, x, lengths, self._carry, fresh, self._fields_of_steps(first, x.shape[1])
         )
 
     def _decode_onwards(self, decoder: StreamDecoder, x: np.ndarray) -> object:

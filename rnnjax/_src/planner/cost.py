@@ -13,7 +13,7 @@ from rnnjax._src.data.batching.examples import Batch, Examples
 from rnnjax._src.nn.context import Context, Execution
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import REFERENCE_KERNEL, MatmulSize, Problem
-from rnnjax._src.runtime.compilation import Recent
+from rnnjax._src.runtime.compilation import LruCache
 from rnnjax._src.runtime.job import ModelBundle
 
 # Typical speeds. They are constants and not measurements, so that a plan which follows from them is repeatable.
@@ -112,7 +112,7 @@ def _matmuls(jaxpr: Jaxpr, trips: int = 1) -> Iterator[MatmulSize]:
             yield from _matmuls(inner, trips * equation.params.get("length", 1))
 
 
-_RECENT_COSTS: Recent[Cost] = Recent()
+_RECENT_COSTS: LruCache[Cost] = LruCache()
 
 
 def trace_cost(bundle: ModelBundle, examples: Examples) -> Cost:

@@ -15,14 +15,14 @@ from jaxtyping import PyTree
 KEPT = 24  # of each kind. A run has about four programs
 
 Value = TypeVar("Value")
-_ALL_RECENT: list["Recent[Any]"] = []
+_ALL_CACHES: list["LruCache[Any]"] = []
 
 
-class Recent(Generic[Value]):
+class LruCache(Generic[Value]):
     """Maps keys to values, and forgets those that were used longest ago. Threads may share it."""
 
     def __init__(self) -> None:
-        _ALL_RECENT.append(self)
+        _ALL_CACHES.append(self)
         self._values: collections.OrderedDict[Hashable, Value] = collections.OrderedDict()
         self._lock = threading.Lock()
 
@@ -59,12 +59,12 @@ class Recent(Generic[Value]):
 
 def forget_recent_runs() -> None:
     """Forgets all that is kept for later runs, so that the next one traces its model anew."""
-    for recent in _ALL_RECENT:
-        recent.clear()
+    for cache in _ALL_CACHES:
+        cache.clear()
 
 
 Compilation = concurrent.futures.Future[Compiled]
-RECENT_COMPILATIONS: Recent[Compilation] = Recent()
+RECENT_COMPILATIONS: LruCache[Compilation] = LruCache()
 
 
 def start_compiling(lowered: Lowered) -> Compilation:

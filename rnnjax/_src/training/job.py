@@ -24,7 +24,7 @@ from rnnjax._src.nn.layers.embedding import EmbeddingSpec
 from rnnjax._src.nn.layers.user_module import BoundModuleSpec, ModuleSpec, OwnModelSpec
 from rnnjax._src.nn.network import Network, dropout_rates
 from rnnjax._src.nn.token_columns import TokenColumnsSpec
-from rnnjax._src.runtime.compilation import Recent
+from rnnjax._src.runtime.compilation import LruCache
 from rnnjax._src.runtime.job import Job, ModelBundle
 from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.tasks.task import Objective, Task
@@ -33,7 +33,7 @@ from rnnjax._src.training.monitor import checked_monitor
 from rnnjax._src.training.warm_start import warm_start_weights
 
 DEFAULT_STEPS = 1000
-_RECENT_NETWORKS: Recent[Network] = Recent()
+_RECENT_NETWORKS: LruCache[Network] = LruCache()
 _NOMINAL_EPOCH = 100  # updates, for an iterator of unknown length
 
 

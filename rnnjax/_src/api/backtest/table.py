@@ -155,9 +155,11 @@ def band_of(
     """Returns the interval of a forecast: the model's own quantiles, unless it has none or a `level` is asked for."""
     if quantiles is not None and level is None:
         return quantiles
-    reach = calibration.size_below(level or USUAL_LEVEL) * deviations
-    lower = forecast - reach
-    return lower.clip(min=0) if run.predictor.config.task.target_spec().non_negative else lower, forecast + reach
+    half_width = calibration.size_below(level or USUAL_LEVEL) * deviations
+    lower = forecast - half_width
+    if run.predictor.config.task.target_spec().non_negative:
+        lower = lower.clip(min=0)
+    return lower, forecast + half_width
 
 
 def _frame(

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree
 
+from rnnjax._src.base.arithmetic import round_up
 from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.ops.compiler.hoisting import Step, compute_hoisted
 from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
@@ -40,7 +41,7 @@ class Stepper:
         x: the next input.
         raw: the next input before scaling, for `scaling_step`.
         carry: the state, which each step updates in place.
-        output: that of the latest step.
+        output: the output of the latest step.
         take_step: takes one step from `x`.
 
     Raises:
@@ -78,7 +79,7 @@ class Stepper:
                 raise UnsupportedError(f"its {tensor.name} does not have a row for each example")
         self._table = write_table(compiled.forward, 0, call, given, wanted)
         self._memory = self._prepared()
-        self.take_step = functools.partial(library.runtime().rnnjax_take_step, self._address_of_stepper())
+        self.take_step = functools.partial(library.runtime().rnnjax_take_step, _aligned_start(self._memory))
 
     def scaling_step(self, scales: ColumnScales) -> Callable[[], bool]:
         """Returns a function that scales `raw` into `x` and takes a step.
@@ -89,10 +90,7 @@ class Stepper:
         arrays: list[np.ndarray] = [self.raw, *self._scales, self.x]
         addresses = [array.ctypes.data for array in arrays]
         scaling = ctypes.byref(_Scaling(self.x.size, *addresses))
-        return functools.partial(library.runtime().rnnjax_scale_and_take_step, self._address_of_stepper(), scaling)
-
-    def _address_of_stepper(self) -> ctypes.c_void_p:
-        return _aligned_start(self._memory)
+        return functools.partial(library.runtime().rnnjax_scale_and_take_step, _aligned_start(self._memory), scaling)
 
     def _prepared(self) -> np.ndarray:
         """Returns the memory in which the runtime has laid out its scratch and packed the weights."""
@@ -101,7 +99,7 @@ class Stepper:
         prepare = library.runtime().rnnjax_prepare_steps
         prepare.restype = ctypes.c_int64
         table = ctypes.c_void_p(self._table.integers.ctypes.data)
-        size = prepare(table, addresses, None, ctypes.c_int64(0))
+        size = prepare(table, addresses, None, ctypes.c_int64(0))  # without memory, it only counts the bytes
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         prepare(table, addresses, _aligned_start(memory), ctypes.c_int64(size))
         return memory
@@ -124,4 +122,4 @@ def _own_copy(array: ArrayLike) -> np.ndarray:
 
 
 def _aligned_start(memory: np.ndarray) -> ctypes.c_void_p:
-    return ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT)
+    return ctypes.c_void_p(round_up(memory.ctypes.data, _ALIGNMENT))
