@@ -81,7 +81,7 @@ def candidate(workload: str, cell: str, seconds: float, variant: str | None = No
         update_s = time_plan(job, programs, 1, samples=1)
         if update_s <= seconds:  # there is time for a better measurement
             update_s = time_plan(job, programs, math.ceil(seconds / 3 / update_s))
-        return {"ms": 1e3 * update_s, "peak_bytes": program_bytes(compile_updater(programs, job).program)}
+        return {"ms": 1e3 * update_s, "peak_bytes": program_bytes(compile_updater(programs, job).program.compiled)}
 
 
 def conformance(

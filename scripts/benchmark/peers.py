@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchmark.workloads import Workload
+
+if TYPE_CHECKING:
+    from jax.stages import Compiled
 
 
 class Peer(NamedTuple):
@@ -14,7 +17,7 @@ class Peer(NamedTuple):
     peak_bytes: Callable[[], int | None] = lambda: None
 
 
-def program_bytes(compiled: Any) -> int | None:
+def program_bytes(compiled: "Compiled") -> int | None:
     """Returns the bytes that a compiled JAX program holds while it runs, if the backend can tell."""
     use = compiled.memory_analysis()
     if not use:
