@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -129,8 +130,10 @@ def _checked_coefficients(cell: MatrixCell, x: Float[Array, "... inputs"]) -> Co
     full = {}
     for name, value in {"decay": 1.0, **given}.items():
         array = jnp.asarray(value, jnp.promote_types(x.dtype, jnp.float32))
-        is_one_decay = name == "decay" and array.shape[-1:] in ((), (1,))
-        shape = (*x.shape[:-1], heads, 1 if is_one_decay else values if name == "v" else keys)
+        width = values if name == "v" else keys
+        if name == "decay" and array.shape[-1:] in ((), (1,)):  # one decay for all keys
+            width = 1
+        shape = (*x.shape[:-1], heads, width)
         # With other numbers of axes, the heads could be taken for the keys, or one of x's axes for the heads.
         has_clear_axes = array.size == 1 or array.ndim in (2, len(shape))
         broadcasts = all(own in (1, wanted) for own, wanted in zip(array.shape[::-1], shape[::-1], strict=False))
@@ -255,6 +258,26 @@ class MatrixModuleEquations(Matrix):
 def _keeps_the_recurrence_of(base: type[Cell], cell: Cell) -> bool:
     methods = ("project", "initial_carry", "step")
     return all(getattr(type(cell), name) is getattr(base, name) for name in methods)
+
+
+def check_matrix_output(cell: Cell, inputs: int, size: int) -> None:
+    """Refuses a `MatrixCell` whose output is not `size` wide, which is easy to miss since `state_shape` sets it."""
+    if not (isinstance(cell, MatrixCell) and _keeps_the_recurrence_of(MatrixCell, cell)):
+        return
+    heads, _, values = _checked_state_shape(cell)
+    graph, state = nnx.split(cell)
+    batch = 2
+
+    def output(state: nnx.State) -> Array:
+        return nnx.merge(graph, state, copy=True).output(jnp.zeros((batch, heads, values)), jnp.zeros((batch, inputs)))
+
+    shape = jax.eval_shape(output, state).shape
+    if shape != (batch, size):
+        raise ConfigError(
+            f"{type(cell).__name__} must give {size} features a step, its size, but gives "
+            f"{list(shape[1:])}. Make heads times values in its state_shape {cell.state_shape} equal the size, "
+            "or define output(reads, x) to map the reads to that many features."
+        )
 
 
 def equations_of(cell: Cell) -> tuple[Equations, Weights]:

@@ -220,6 +220,16 @@ def test_a_wrong_state_shape_is_named(shape):
         rnn(X)
 
 
+@pytest.mark.parametrize(
+    ("size", "layers", "methods"),
+    [(7, 1, {}), (7, 2, {}), (8, 1, {"output": lambda self, reads, x: reads.sum(-2)})],
+    ids=["state_shape", "stacked", "output"],
+)
+def test_an_output_of_another_width_than_the_size_is_named(size, layers, methods):
+    with pytest.raises(rnnjax.ConfigError, match=rf"Narrow must give {size} features a step.*but gives \[[46]\]"):
+        rnnjax.RNN(type("Narrow", (Retention,), methods), 3, size, layers=layers, rngs=nnx.Rngs(0))
+
+
 def test_heads_of_one_value_get_a_note(caplog):
     rnnjax.RNN("mlstm", 3, 4, rngs=nnx.Rngs(0))
     assert "each head has one value" in caplog.text

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Key
 
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.log import note_once
-from rnnjax._src.nn.cell import Cell, ModuleEquations, equations_of
+from rnnjax._src.nn.cell import Cell, ModuleEquations, check_matrix_output, equations_of
 from rnnjax._src.nn.context import Context, step_masks, weight_mask
 from rnnjax._src.nn.layer import Layer
 from rnnjax._src.nn.layers.pooling import last_valid
@@ -105,6 +105,7 @@ class Recurrent(Layer):
             for cell_name in cell_names:
                 setattr(self, cell_name, make_cell(layer_inputs, size, rngs=rngs))
             layer_inputs = self.outputs
+        check_matrix_output(self.cells()[0][0], inputs, self.width)
 
     def _cell_names(self) -> list[tuple[str, ...]]:
         return [(f"layer{layer}", f"layer{layer}_reverse")[: self.directions] for layer in range(self.depth)]
@@ -126,15 +127,10 @@ class Recurrent(Layer):
 
     def __call__(self, seq: Seq, carry: StackCarry | None, ctx: Context) -> tuple[Seq, StackCarry]:
         equations, weights = self._equations_and_weights()
+        self._check_regularisers(equations, ctx)
         if ctx.drops(f"{self.name}.weight_dropout"):
-            weights = self._with_dropped_weights(equations, weights, ctx)
+            weights = self._with_dropped_weights(weights, ctx)
         masks = Masks(between=self._between_masks(seq.values.shape[1], ctx), recurrent=self._recurrent_masks(ctx))
-        if ctx.drops(f"{self.name}.recurrent_dropout") and isinstance(equations, Linear | Matrix):
-            raise ConfigError(f"{self.name}: recurrent_dropout needs a cell with a recurrent matmul. Set it to 0.")
-        if self.zoneout and isinstance(equations, Matrix):
-            raise ConfigError(
-                f"{self.name}: zoneout mixes the units of a vector, and this state is a matrix. Set it to 0."
-            )
         if self.zoneout:
             equations = Zoneout(equations, self.zoneout)
 
@@ -151,6 +147,19 @@ class Recurrent(Layer):
         else:
             y, carry = _run(kernel, problem, weights, (seq, carry, masks), chunk)
         return seq.with_values(y), carry
+
+    def _check_regularisers(self, equations: Equations, ctx: Context) -> None:
+        """Refuses a kind of dropout, or zoneout, that this cell has no place for."""
+        if ctx.drops(f"{self.name}.weight_dropout") and not isinstance(equations, Gated):
+            raise ConfigError(
+                f"{self.name}: weight_dropout needs a built-in cell with recurrent weights, like lstm. Set it to 0."
+            )
+        if ctx.drops(f"{self.name}.recurrent_dropout") and isinstance(equations, Linear | Matrix):
+            raise ConfigError(f"{self.name}: recurrent_dropout needs a cell with a recurrent matmul. Set it to 0.")
+        if self.zoneout and isinstance(equations, Matrix):
+            raise ConfigError(
+                f"{self.name}: zoneout mixes the units of a vector, and this state is a matrix. Set it to 0."
+            )
 
     def drawing_methods(self) -> set[str]:
         """Names the methods of a user's cell that draw random numbers in its present mode."""
@@ -186,7 +195,9 @@ class Recurrent(Layer):
                 keep = keep.keep
             return _step_noise(ctx.keys_for(f"{self.name}.cell", 2 * layer + direction), keep, ctx)
 
-        noises = tuple(tuple(noise(layer, way) for way in range(self.directions)) for layer in range(self.depth))
+        noises = tuple(
+            tuple(noise(layer, direction) for direction in range(self.directions)) for layer in range(self.depth)
+        )
         problem = dataclasses.replace(problem, cell=equations)
         return for_each_example(
             lambda weights, rows: _run(REFERENCE_KERNEL, problem, weights, rows, chunk),
@@ -200,15 +211,11 @@ class Recurrent(Layer):
         equations, _ = split[0][0]
         return equations, tuple(tuple(weights for _, weights in layer) for layer in split)
 
-    def _with_dropped_weights(self, equations: Equations, weights: StackWeights, ctx: Context) -> StackWeights:
+    def _with_dropped_weights(self, weights: StackWeights, ctx: Context) -> StackWeights:
         """Applies DropConnect to each recurrent matrix. It happens before the kernel, so it suits them all.
 
         Merity, Keskar and Socher (2018), "Regularizing and Optimizing LSTM Language Models".
         """
-        if not isinstance(equations, Gated):
-            raise ConfigError(
-                f"{self.name}: weight_dropout needs a built-in cell with recurrent weights, like lstm. Set it to 0."
-            )
 
         def dropped(own: Weights, draw: int) -> Weights:
             return own | {"u": own["u"] * weight_mask(ctx, f"{self.name}.weight_dropout", own["u"].shape, draw)}
