@@ -172,7 +172,7 @@ class Learner:
             state, row = self.step(state, hyper, arrays, starts[index])
             return state, rows.at[index].set(row)
 
-        columns = (3 if self.logs_norm else 2) + len(self.task.logged_names)
+        columns = 2 + int(self.logs_norm) + len(self.task.logged_names)  # as in `StepFigures`
         return jax.lax.fori_loop(0, updates, body, (state, jnp.zeros((len(starts), columns), jnp.float32)))
 
     def step(

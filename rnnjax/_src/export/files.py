@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from rnnjax._src.base.errors import ConfigError, suggest
 from rnnjax._src.base.files import write_output
 from rnnjax._src.base.log import note
+from rnnjax._src.base.wording import first_line
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.export.serving import Served, Trained
 from rnnjax._src.export.stablehlo import Signature, to_stablehlo
@@ -33,7 +34,7 @@ class _Options(NamedTuple):
 def export(
     trained: Trained,
     path: Path,
-    given: str | None,
+    format_name: str | None,
     *,
     state: bool,
     window: int | None,
@@ -45,35 +46,35 @@ def export(
     Args:
         trained: the model, its weights and its config.
         path: the file to write.
-        given: the name of the format. With None, the suffix of `path` names it.
+        format_name: the format to write. With None, the suffix of `path` names it.
         state: the model also takes and gives its state, to read a sequence in pieces.
         window: the model reads only so many of the latest steps.
         lengths: the model also takes the length of each sequence.
         distribution: the model gives probabilities or quantiles.
     """
-    file_format = _format_of(path, given)
+    file_format = _format_of(path, format_name)
     options = _Options(state=state, window=window, lengths=lengths, distribution=distribution)
-    if holds_weights_alone(path, given):
+    if holds_weights_alone(path, file_format):
         contents = _write_weights(trained, path, options)
     else:
         contents = _write_program(trained, path, file_format, options)
     return {"format": file_format, "output": str(path), **contents}
 
 
-def holds_weights_alone(path: Path, given: str | None) -> bool:
+def holds_weights_alone(path: Path, format_name: str | None) -> bool:
     """Says whether an export to this file would hold no program."""
-    return _format_of(path, given) == "safetensors"
+    return _format_of(path, format_name) == "safetensors"
 
 
-def _format_of(path: Path, given: str | None) -> str:
+def _format_of(path: Path, format_name: str | None) -> str:
     formats = list(dict.fromkeys(_FORMAT_BY_SUFFIX.values()))
-    if given is None:
+    if format_name is None:
         if path.suffix not in _FORMAT_BY_SUFFIX:
             raise ConfigError(f"{path}: its suffix names no format. Set --format to one of {', '.join(formats)}.")
         return _FORMAT_BY_SUFFIX[path.suffix]
-    if given not in formats:
-        raise ConfigError(f"unknown format {given!r}. {suggest(given, formats)}")
-    return given
+    if format_name not in formats:
+        raise ConfigError(f"unknown format {format_name!r}. {suggest(format_name, formats)}")
+    return format_name
 
 
 def _metadata(trained: Trained) -> dict[str, Any]:
@@ -116,7 +117,7 @@ def _write_program(trained: Trained, path: Path, file_format: str, options: _Opt
                 content, signature = to_stablehlo(served, as_text=path.suffix == ".mlir")
     except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
         raise ConfigError(
-            f"this model cannot be traced for any batch size and length: {str(error).splitlines()[0]} In code of your "
+            f"this model cannot be traced for any batch size and length: {first_line(error)} In code of your "
             "own, write x.shape[0] for len(x), and loop over no size. Or export safetensors."
         ) from error
     write_output(path, content)

@@ -24,14 +24,16 @@ class SeriesScales:
         columns = len(schema.series_columns)
         # The last row is for a new series. A deviation of 0 stands for an unknown one.
         self._trained = np.array([*([each.mean, each.std] for each in scalers), np.zeros((2, columns))], np.float32)
-        self._least = np.where(self._trained[:, 1] > 0, self._trained[:, 1], 1).min(0)
+        self._least_std = np.where(self._trained[:, 1] > 0, self._trained[:, 1], 1).min(0)
         if not np.isfinite(self._trained).all():
             raise ConfigError("a series is too large for a float32. Train on it in larger units.")
 
-        is_input = [name in schema.inputs for name in schema.series_columns]
-        self._is_input = np.array(is_input)
-        self._features = np.array([schema.inputs.index(n) if n in schema.inputs else 0 for n in schema.series_columns])
-        self._columns = np.full(schema.width, columns)  # for each feature; past the last for one with no such scale
+        # For each scaled column: whether it is among the features of x, and where. A column may be only a target.
+        names = schema.series_columns
+        self._is_input = np.array([name in schema.inputs for name in names])
+        self._features = np.array([schema.inputs.index(name) if name in schema.inputs else 0 for name in names])
+        # The inverse: for each feature of x, its scaled column, or one past the last if it has none.
+        self._columns = np.full(schema.width, columns)
         self._columns[self._features[self._is_input]] = np.flatnonzero(self._is_input)
 
     def scaler(
@@ -47,8 +49,9 @@ class SeriesScales:
         count = jnp.maximum(known.astype(jnp.float32).sum(1, keepdims=True), 1)
         mean = jnp.where(known, values, 0).sum(1, keepdims=True) / count
         std = jnp.sqrt(jnp.square(jnp.where(known, values - mean, 0)).sum(1, keepdims=True) / count)
-        flat_std = jnp.maximum(self._least, 1e-6 * abs(mean))
-        scaler = jnp.concatenate([mean, jnp.where(std > 1e-6 * abs(mean), std, flat_std)], axis=1)
+        rounding_error = 1e-6 * abs(mean)
+        std_if_constant = jnp.maximum(self._least_std, rounding_error)
+        scaler = jnp.concatenate([mean, jnp.where(std > rounding_error, std, std_if_constant)], axis=1)
         if earlier is not None:
             scaler = jnp.where(earlier[:, 1:] > 0, earlier, scaler)
         if series is None:

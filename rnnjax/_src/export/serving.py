@@ -131,6 +131,7 @@ class Served:
             self._blank_state[_SCALER] = jnp.zeros((1, 2, len(schema.series_columns)), jnp.float32)
 
     def _find_carry(self, x: Array) -> None:
+        """Makes the layers' carry the state, with a flag for the first piece if zeros are not where a cell starts."""
         batch = Batch(x, None)
         if self._schema.future_features:
             batch = batch._replace(future=jnp.zeros((1, 1, self._schema.horizon, len(self._schema.future_features))))
@@ -143,7 +144,8 @@ class Served:
 
         with in_place_of_kernels(_without_steps):
             initial = jax.jit(initial_carry)(self.trained.params)
-        if any(np.any(leaf) for leaf in jax.tree.leaves({**initial, "head": None})):  # a cell does not start at zero
+        of_layers = [carry for name, carry in initial.items() if name != "head"]  # the head's is the pooling so far
+        if any(np.any(leaf) for leaf in jax.tree.leaves(of_layers)):
             self._blank_state[_STARTED] = jnp.zeros(1, jnp.float32)
 
     def inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -177,7 +179,7 @@ class Served:
         model = self._network.bind(self._params)
         examples = batch.x.shape[0]
         if self.window:
-            batch, kept = self._slid(batch, given, self.window)
+            batch, kept = self._slide_window(batch, given, self.window)
             output = latest_output(self._task, model, batch, self._ctx)
             batch = batch._replace(lengths=None)
         else:
@@ -189,7 +191,7 @@ class Served:
         state |= kept
         return {"y": self._decoded(output, batch)} | {NEXT + name: state[name] for name in self._blank_state}
 
-    def _slid(self, batch: Batch, given: Tensors, window: int) -> tuple[Batch, Tensors]:
+    def _slide_window(self, batch: Batch, given: Tensors, window: int) -> tuple[Batch, Tensors]:
         """Cuts each row to its latest window, and returns that also as the state."""
         x = batch.x
         count = jnp.full(x.shape[0], x.shape[1], jnp.int32) if batch.lengths is None else batch.lengths
@@ -201,9 +203,8 @@ class Served:
             first = window - count
             state = {_WINDOW: x, _STEPS: count}
         steps, lengths = latest_window(self._task, jnp.maximum(count, 1), window)
-        return batch._replace(
-            x=_take_steps(x, jnp.minimum(steps + first[:, None], x.shape[1] - 1)), lengths=lengths
-        ), state
+        latest = _take_steps(x, jnp.minimum(steps + first[:, None], x.shape[1] - 1))
+        return batch._replace(x=latest, lengths=lengths), state
 
     def _given_carry(self, given: Tensors) -> ModelCarry:
         """Undoes `_flatten_carry`."""
@@ -212,7 +213,7 @@ class Served:
         return jax.tree.map(lambda leaf, blank: leaf.reshape(-1, *blank.shape[1:]), carry, self._blank_carry)
 
     def _scaled(self, values: Array, features: slice | np.ndarray) -> tuple[Array, Array]:
-        """Takes these features of x through the steps of `data/preprocessing.py`, and says which are no gaps."""
+        """Takes these features of x through the steps of `data/preprocessing.py`, and marks the known values."""
         pairs = substitutions(self.trained.rules, np.dtype(np.float32))
         values = substitute(values, [(cells[features], new[features]) for cells, new in pairs])
         scaler = self._schema.feature_scaler
@@ -253,6 +254,7 @@ class Served:
         return batch._replace(x=_padding_replaced(x, Seq(x, lengths), 0)), state
 
     def _future(self, given: Array, x: Array, last: Array) -> Float[Array, "batch origins horizon features"]:
+        """Scales the inputs that are known ahead, and fills their gaps, starting from the `last` step of x."""
         features = np.array(self._schema.future_features)
         future = fill_gaps(last[..., features], *self._scaled(given, features))[:, None]
         origins = x.shape[1] if self._schema.carried else 1  # of which only the last is read
@@ -288,6 +290,7 @@ def _padding_replaced(values: Array, seq: Seq, padding: int | bool) -> Array:
 
 
 def _check_digits(schema: Schema) -> None:
+    """Refuses an input that overflows a float32 in its original units, and notes one that loses digits in it."""
     scaler = schema.input_scaler
     for name, mean, std in zip(schema.inputs, scaler.mean, scaler.std, strict=True):
         if max(abs(mean), std) > float(np.finfo(np.float32).max):

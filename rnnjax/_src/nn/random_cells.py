@@ -49,7 +49,11 @@ def drawing_methods(cell: Cell, inputs: int) -> set[str]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _effects(graph: nnx.GraphDef[Cell], inputs: int, state: nnx.State) -> tuple[dict[str, None], dict[str, None]]:
-    """Returns the methods that draw and the variables that change, as keys, which pass through JAX's cache."""
+    """Traces the cell, and returns the names of the methods that draw and of the variables that change.
+
+    The names are the keys of dicts, because a jitted function can return strings only as the structure of a pytree.
+    It is jitted only so that JAX caches the trace.
+    """
     cell = nnx.merge(graph, state, copy=True)
     variables = {path: part for path, part in nnx.iter_graph(cell) if isinstance(part, nnx.Variable)}
     drawing: dict[str, None] = {}
@@ -141,7 +145,9 @@ def for_each_example(
             return _seeded(weights[layer][direction], seed)
 
         directions = range(len(weights[0]))
-        seeded = tuple(tuple(seeded_cell(layer, way) for way in directions) for layer in range(len(weights)))
+        seeded = tuple(
+            tuple(seeded_cell(layer, direction) for direction in directions) for layer in range(len(weights))
+        )
         return run(seeded, rows)
 
     def run_each(weights: StackWeights, rows: Rows) -> StackResult:

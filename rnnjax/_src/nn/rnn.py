@@ -220,21 +220,28 @@ class RNN(nnx.Module):
         if key is not None:
             is_one_for_each = jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == (batch,)
             return key if is_one_for_each else jax.random.split(key, batch)
-        if not cells_draw and self.rngs is not None and (self.example_keys is None or len(self.example_keys) != batch):
+        if self.example_keys is not None and len(self.example_keys) == batch:
+            return self._keys_from_trainer(self.example_keys)
+        if not cells_draw and self.rngs is not None:
             return jax.random.split(self.rngs(), batch)
 
-        streams = [part for _, part in nnx.iter_graph(self) if isinstance(part, nnx.RngStream) and not part.key.ndim]
-        if self.example_keys is not None and len(self.example_keys) == batch:
-            keys = self.example_keys
-            salts = [stream.count[...] for stream in streams[:1]]  # tells one call from the next
-            for stream in streams:
-                stream()
-        else:
-            keys = jax.random.split(jax.random.key(0), batch)
-            salts = [jax.random.bits(stream(), dtype=jnp.uint32) for stream in streams]
-        for salt in salts:
-            keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, salt)
+        keys = jax.random.split(jax.random.key(0), batch)
+        for stream in self._streams():
+            keys = _fold_into_each(keys, jax.random.bits(stream(), dtype=jnp.uint32))
         return keys
+
+    def _keys_from_trainer(self, keys: Key[Array, " batch"]) -> Key[Array, " batch"]:
+        """Folds the number of this call into the trainer's keys, so that two calls in one update draw differently."""
+        streams = self._streams()
+        if streams:
+            keys = _fold_into_each(keys, streams[0].count[...])
+        for stream in streams:
+            stream()  # counts this call
+        return keys
+
+    def _streams(self) -> list[nnx.RngStream]:
+        """Lists the random streams of this module and its cells, except those that `nnx.vmap` has stacked."""
+        return [part for _, part in nnx.iter_graph(self) if isinstance(part, nnx.RngStream) and not part.key.ndim]
 
     def _own_precision(self, ctx: Context) -> contextlib.AbstractContextManager[None]:
         """Keeps a `dtype` of float32 from being rounded along with the module around this one."""
@@ -272,6 +279,10 @@ class RNN(nnx.Module):
             )
         leaves = [jnp.asarray(leaf, like.dtype) for leaf, like in zip(given, wanted, strict=True)]
         return jax.tree.unflatten(structure, leaves)
+
+
+def _fold_into_each(keys: Key[Array, " batch"], salt: Array) -> Key[Array, " batch"]:
+    return jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, salt)
 
 
 def _check_counts(**counts: int) -> None:

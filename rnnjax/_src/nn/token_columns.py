@@ -1,7 +1,6 @@
 """The embedding of tokens that have several columns, such as a word and its part of speech, or characters."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -37,16 +36,15 @@ class Spelling(nnx.Module):
 class TokenColumns(Embedding):
     """Joins the vectors of each token's columns and of its spelling. Its own table is that of the first column."""
 
-    mixes_time: ClassVar[bool] = False
-
     def __init__(self, spec: "TokenColumnsSpec", vocab: int, rngs: nnx.Rngs) -> None:
         super().__init__(spec.name, vocab, spec.size, rngs)
         self.columns = nnx.List(
             [Embedding(f"{spec.name}.column", rows, spec.column_size, rngs) for rows in spec.column_rows]
         )
-        self.spelling = (
-            Spelling(f"{spec.name}.characters", spec.alphabet, spec.characters, rngs) if spec.alphabet else None
-        )
+        spelling = None
+        if spec.alphabet:
+            spelling = Spelling(f"{spec.name}.characters", spec.alphabet, spec.characters, rngs)
+        self.spelling = spelling
         self.outputs = spec.size + len(spec.column_rows) * spec.column_size + 2 * spec.characters
 
     def __call__(self, seq: Seq, carry: None, ctx: Context) -> tuple[Seq, None]:

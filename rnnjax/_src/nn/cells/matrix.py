@@ -121,15 +121,20 @@ def selective_decay_weights(heads: int) -> dict[str, Array]:
 
 def head_sizes(size: int, heads: int, key_size: int | None, conv: int, key_share: float = 1) -> dict[str, int]:
     """Checks a cell's options, and returns the fields of `Headed`. By default the keys are a share of the values."""
-    for name, (value, least) in {"heads": (heads, 1), "key_size": (key_size, 1), "conv": (conv, 0)}.items():
-        is_default = name == "key_size" and value is None
-        if not is_default and (not isinstance(value, numbers.Integral) or int(value) < least):
-            raise ConfigError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+    _check_whole_number("heads", heads, least=1)
+    if key_size is not None:
+        _check_whole_number("key_size", key_size, least=1)
+    _check_whole_number("conv", conv, least=0)
     if size % heads or conv == 1:
         raise ConfigError(_complaint(size, heads, conv))
     value_size = size // heads
     key_size = key_size or max(int(key_share * value_size), 1)
     return {"heads": int(heads), "key_size": int(key_size), "value_size": int(value_size), "conv": int(conv)}
+
+
+def _check_whole_number(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
 
 
 def _complaint(size: int, heads: int, conv: int) -> str:

@@ -68,14 +68,14 @@ class StackSpec(LayerSpec):
         if self.residual:
             mlp = _DEFAULT_MLP if self.mlp is None else self.mlp
             return Residual(
-                self.name,
-                lambda: self._stack(self.size, 1, rngs),
-                inputs,
-                self.size,
-                self.layers,
-                mlp,
-                rngs,
-                self.has_one_mask_per_sequence(),
+                name=self.name,
+                make_cell=lambda: self._stack(self.size, 1, rngs),
+                inputs=inputs,
+                size=self.size,
+                layers=self.layers,
+                mlp=mlp,
+                rngs=rngs,
+                dropout_per_sequence=self.has_one_mask_per_sequence(),
             )
         if self.dropout and self.layers == 1:
             note_once(
