@@ -12,7 +12,7 @@ import pytest
 from helpers import sentences
 from hypothesis import strategies as st
 
-from rnnjax import DataError
+from rnnjax import ConfigError, DataError
 from rnnjax._src.data import prepared
 from rnnjax._src.data.batching.examples import gather
 from rnnjax._src.data.readers import files
@@ -285,3 +285,14 @@ def test_pairs_come_back_whole_and_a_source_stays_in_one_split(capsys):
     assert [len(found[split]) for split in ("train", "val", "test")] == [1682, 210, 210]
     assert not set(found["train"]) & {*found["val"], *found["test"]}
     assert 1 < len(examples.layout.buckets) <= 4
+
+
+@pytest.mark.parametrize("flag", ["binary", "per_step"])
+def test_a_task_that_documents_cannot_serve_is_refused_even_when_they_are_cached(tmp_path, flag):
+    file = tmp_path / "reviews.tsv"
+    file.write_text("text\tlabel\n" + "good film\t1\nbad film\t0\n" * 5)
+    spec = DocumentsSpec(type="documents", path=str(file), split=[1.0])
+    numbers = TargetSpec(layout=TargetLayout.NUMBERS)
+    spec.prepare(numbers, None)
+    with pytest.raises(ConfigError, match="a document has one label"):
+        spec.prepare(numbers.model_copy(update={flag: True}), None)

@@ -48,6 +48,8 @@ class DocumentsSpec(ragged.RaggedSpec):
             raise ConfigError(
                 "task.per_step: a document has one label. For a label on each token, use data.type: arrays."
             )
+        if target_spec.binary:
+            raise ConfigError("task.multi_label: a document has one label. Pass token ids and labels as arrays.")
         stored = self.cached(self._build, target_spec, given)
         schema = Schema.model_validate(stored.facts["schema"])
         examples = _examples_of(stored, schema, stored.facts["splits"], labelled=True)
@@ -63,8 +65,6 @@ class DocumentsSpec(ragged.RaggedSpec):
 
     def _build(self, sources: Mapping[str, object], target_spec: TargetSpec, writer: Writer) -> Facts:
         """Reads the training source three times: for its labels, for its vocabulary, and to write it."""
-        if target_spec.binary:
-            raise ConfigError("task.multi_label: a document has one label. Pass token ids and labels as arrays.")
         main = Records(sources["train"], DOCUMENTS, self.columns(self.text, self.label), encoding=self.encoding)
         label_texts = [label for block in _labelled_blocks(main) for label in block.targets]
         numeric = target_spec.layout is TargetLayout.NUMBERS
