@@ -1,12 +1,12 @@
 """Reads live data in one of two ways: from the front, or by index.
 
 Both take a `sample` to fit the schema on, say whether the elements are `batched`, and yield the elements of each
-update from `groups`.
+update from `groups`. Only an indexed source knows its `epoch_elements` and has parts that are `held_out`.
 """
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.base.spec import Count
 from rnnjax._src.data import splits
-from rnnjax._src.data.batching.examples import PADDING
+from rnnjax._src.data.batching.examples import PADDING, Examples
 from rnnjax._src.data.batching.order import batch_indices, permute
 from rnnjax._src.data.live.elements import ORIGIN, Fields, is_from_grain, is_indexed, is_live
 from rnnjax._src.data.sequences.spec import SequenceSpec
@@ -57,7 +57,9 @@ class ElementReader(NamedTuple):
 
 
 class SequentialAccess:
-    """Reads a source that can only be read from the front. One that can be iterated again is, whenever it ends."""
+    """Reads a source from the front. At its end it starts over, unless it is an iterator, which has a `single_pass`."""
+
+    epoch_elements: int | None = None
 
     def __init__(self, source: Iterable[object], options: LiveOptions, reader: ElementReader) -> None:
         self.single_pass = isinstance(source, Iterator)
@@ -78,6 +80,10 @@ class SequentialAccess:
             wanted = min(wanted, _MOST_SAMPLED_BATCHES)
         self.sample = [first, *itertools.islice(self._unread, wanted - 1)]
 
+    def held_out(self) -> Iterator[tuple[str, list[Fields]]]:
+        """Yields nothing, since such a source cannot be split."""
+        return iter(())
+
     def groups(self, first_step: int, size: int) -> Iterator[list[Fields]]:
         """Yields `size` elements at a time, after reading past those of the updates before `first_step`."""
         elements = itertools.islice(itertools.chain(self.sample, self._unread), first_step * size, None)
@@ -88,6 +94,8 @@ class SequentialAccess:
 class IndexedAccess:
     """Reads a `grain.MapDataset` that ends. It is split and shuffled like arrays, and resumes without reading ahead."""
 
+    single_pass = False
+
     def __init__(
         self, source: "grain.MapDataset", options: LiveOptions, shares: splits.Shares, reader: ElementReader
     ) -> None:
@@ -97,9 +105,10 @@ class IndexedAccess:
         assigned = splits.of_examples(
             options.split_by, shares, len(source), "elements", options.seed, fold=options.validation_fold
         )
-        self.indices = {split: np.flatnonzero(assigned == splits.SPLITS.index(split)) for split in shares}
+        self._indices = {split: np.flatnonzero(assigned == splits.SPLITS.index(split)) for split in shares}
 
-        train = self.indices["train"]
+        train = self._indices["train"]
+        self.epoch_elements = len(train)
         most_sampled = min(len(train), options.sample or _SAMPLED_EXAMPLES)
         candidates = train[permute(np.arange(most_sampled), len(train), options.seed)]
         first = next(self._elements_at(candidates), None)
@@ -107,19 +116,21 @@ class IndexedAccess:
             self.batched = first is not None and reader.is_batch(first)
         else:
             self.batched = options.batched
-        self.sample = self.read(candidates[: _sampled_elements(first, self.batched, options)])
+        self.sample = self._read(candidates[: _sampled_elements(first, self.batched, options)])
 
-    def read(self, indices: Int[np.ndarray, " count"]) -> list[Fields]:
-        """Returns the elements at these indices, less those that the dataset filters out."""
-        return list(self._elements_at(indices))
+    def held_out(self) -> Iterator[tuple[str, list[Fields]]]:
+        """Yields the name and the elements of each held-out split that has any."""
+        for split, indices in self._indices.items():
+            if split != "train" and len(indices):
+                yield split, self._read(indices)
 
     def groups(self, first_step: int, size: int) -> Iterator[list[Fields]]:
         """Yields the `size` elements of each update from `first_step` on, which threads read ahead."""
-        train = self.indices["train"]
+        train = self._indices["train"]
 
         def group_of(step: int) -> list[Fields]:
             chosen = batch_indices(np.array([step]), len(train), size, self._shuffle_seed)[0]
-            return self.read(train[chosen[chosen != PADDING]])
+            return self._read(train[chosen[chosen != PADDING]])
 
         import grain
 
@@ -127,14 +138,19 @@ class IndexedAccess:
         with contextlib.closing(iter(by_step)) as groups:
             yield from groups
 
+    def _read(self, indices: Int[np.ndarray, " count"]) -> list[Fields]:
+        """Returns the elements at these indices, less those that the dataset filters out."""
+        return list(self._elements_at(indices))
+
     def _elements_at(self, indices: Int[np.ndarray, " count"]) -> Iterator[Fields]:
         elements = (self._source[index] for index in indices.tolist())
         return self._reader.fields(element for element in elements if element is not None)
 
 
-def open_access(
-    options: LiveOptions, sources: Mapping[str, object], reader: ElementReader
-) -> IndexedAccess | SequentialAccess:
+Access = IndexedAccess | SequentialAccess
+
+
+def open_access(options: LiveOptions, sources: Mapping[str, object], reader: ElementReader) -> Access:
     """Opens the training source in the way that it allows."""
     # With no `split`, nothing is held out: a dataset that repeats or augments would leak into its own test.
     shares = options.shares(sources) if options.split or options.folds else {"train": 1.0}
@@ -147,6 +163,33 @@ def open_access(
     if len(shares) > 1:
         note('data.split is not applied to an iterator. To validate, pass data={"train": ..., "val": ...}.')
     return access
+
+
+def encoded_batches(
+    access: Access,
+    encode: Callable[[list[Fields]], Examples],
+    empty: Examples,
+    first_step: int,
+    size: int,
+    *,
+    sequel: bool,
+) -> Generator[Examples, None, None]:
+    """Yields the batch of each update from `first_step` on.
+
+    Args:
+        access: the training source.
+        encode: makes one batch of the elements of an update.
+        empty: the batch of an update for which a filter has left nothing.
+        first_step: the step at which training begins or goes on.
+        size: the most examples in a batch.
+        sequel: whether the source itself begins at `first_step`, so that nothing is skipped.
+    """
+    skipped_steps = 0 if sequel else first_step
+    for group in access.groups(skipped_steps, 1 if access.batched else size):
+        batch = encode(group) if group else empty
+        if len(batch) > size:
+            raise DataError(f"{ORIGIN}: a batch of {len(batch)} follows batches of {size}. They may not grow.")
+        yield batch
 
 
 def _sampled_elements(first: Fields | None, batched: bool, options: LiveOptions) -> int:

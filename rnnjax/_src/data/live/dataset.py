@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from rnnjax._src.base.host_arrays import fingerprint
 from rnnjax._src.base.log import held_notes, note_once
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.labels import UNSEEN
-from rnnjax._src.data.live.access import ElementReader, IndexedAccess, LiveOptions, SequentialAccess, open_access
-from rnnjax._src.data.live.elements import ORIGIN, join, looks_like_batch, without_empty
+from rnnjax._src.data.live.access import ElementReader, LiveOptions, encoded_batches, open_access
+from rnnjax._src.data.live.elements import ORIGIN, Fields, join, looks_like_batch, without_empty
 from rnnjax._src.data.readers.arrays import Sequences
 from rnnjax._src.data.schema import Schema, TargetSpec
 from rnnjax._src.data.sequences.checks import check_inputs
@@ -27,18 +27,13 @@ def prepare_live(options: LiveOptions, target_spec: TargetSpec, sources: Mapping
     sample = check_inputs(as_read, target_spec)
 
     held_out = {split: options.read(source) for split, source in sources.items() if split != "train"}
-    epoch_elements = None
-    if isinstance(access, IndexedAccess):
-        epoch_elements = len(access.indices["train"])
-        for split, indices in access.indices.items():
-            if split != "train" and len(indices):
-                held_out[split] = join(access.read(indices), access.batched, per_step=target_spec.per_step)
+    for split, elements in access.held_out():
+        held_out[split] = join(elements, access.batched, per_step=target_spec.per_step)
 
     content = [array for part in (sample, *held_out.values()) for array in part.arrays()]
-    digest = fingerprint([np.array([epoch_elements or 0]), *content])
+    digest = fingerprint([np.array([access.epoch_elements or 0]), *content])
     steps = sample.x.shape[1]  # to which every training batch is padded
     batch = max(len(element["x"]) for element in access.sample) if access.batched else None
-    single_pass = isinstance(access, SequentialAccess) and access.single_pass
 
     def dataset(schema: Schema, sequel: bool = False) -> Dataset:
         """Encodes the data by `schema`. A `sequel` begins at the step where training goes on, and not at step 0."""
@@ -49,19 +44,12 @@ def prepare_live(options: LiveOptions, target_spec: TargetSpec, sources: Mapping
         examples["train"] = _encode(as_read, schema, target_spec)
         require_examples(examples, "Check y.")
 
-        def batches(first_step: int, size: int) -> Generator[Examples, None, None]:
-            skipped_steps = 0 if sequel else first_step
-            for group in access.groups(skipped_steps, 1 if access.batched else size):
-                if group:
-                    found = _encode(join(group, access.batched, steps, target_spec.per_step), schema, target_spec)
-                else:  # a filter has left nothing
-                    found = examples["train"].first(0)
-                if len(found) > size:
-                    raise DataError(f"{ORIGIN}: a batch of {len(found)} follows batches of {size}. They may not grow.")
-                yield found
+        def encode(group: list[Fields]) -> Examples:
+            return _encode(join(group, access.batched, steps, target_spec.per_step), schema, target_spec)
 
-        continuing = functools.partial(dataset, sequel=True) if single_pass else None
-        live = Live(batches=batches, batch=batch, elements=epoch_elements, continuing=continuing)
+        batches = functools.partial(encoded_batches, access, encode, examples["train"].first(0), sequel=sequel)
+        continuing = functools.partial(dataset, sequel=True) if access.single_pass else None
+        live = Live(batches=batches, batch=batch, elements=access.epoch_elements, continuing=continuing)
         return Dataset(schema=schema, splits=examples, fingerprint=digest, live=live)
 
     schema = fit_schema(

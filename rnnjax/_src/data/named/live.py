@@ -1,7 +1,7 @@
 """Reads the dicts that a grain dataset or an iterator gives, each an example or a batch, as training goes."""
 
 import functools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.batching.examples import Examples
-from rnnjax._src.data.live.access import ElementReader, IndexedAccess, LiveOptions, SequentialAccess, open_access
+from rnnjax._src.data.live.access import ElementReader, LiveOptions, encoded_batches, open_access
 from rnnjax._src.data.live.elements import ORIGIN, is_from_grain, require_an_end
 from rnnjax._src.data.named.examples import all_examples, digest_of, held_out_examples, row_count, schema_of
 from rnnjax._src.data.named.reading import NamedArrays, as_named, require_equal_rows, shapes_of
@@ -27,35 +27,21 @@ def prepare_live(options: LiveOptions, sources: Mapping[str, object], held_out: 
     sample = _joined(access.sample, access.batched)
     schema = schema_of(sample)
 
-    epoch_elements = None
-    if isinstance(access, IndexedAccess):
-        epoch_elements = len(access.indices["train"])
-        for split, indices in access.indices.items():
-            if split != "train" and len(indices):
-                held_out[split] = _joined(access.read(indices), access.batched)
+    for split, elements in access.held_out():
+        held_out[split] = _joined(elements, access.batched)
     examples = {split: held_out_examples(arrays, schema, f"the {split} data") for split, arrays in held_out.items()}
     examples["train"] = all_examples(sample)
-    digest = digest_of({"train": sample, "epoch": {"elements": np.array([epoch_elements or 0])}, **held_out})
+    digest = digest_of({"train": sample, "epoch": {"elements": np.array([access.epoch_elements or 0])}, **held_out})
     batch = max(map(row_count, access.sample)) if access.batched else None
-    single_pass = isinstance(access, SequentialAccess) and access.single_pass
+
+    def encode(group: list[NamedArrays]) -> Examples:
+        return all_examples(_like(sample, _joined(group, access.batched)))
 
     def dataset(schema: Schema, sequel: bool = False) -> Dataset:
         """Returns the dataset. A `sequel` begins at the step where training goes on, and not at step 0."""
-
-        def batches(first_step: int, size: int) -> Generator[Examples, None, None]:
-            for group in access.groups(0 if sequel else first_step, 1 if access.batched else size):
-                if not group:  # a filter has left nothing
-                    yield examples["train"].first(0)
-                    continue
-                arrays = _like(sample, _joined(group, access.batched))
-                if row_count(arrays) > size:
-                    raise DataError(
-                        f"{ORIGIN}: a batch of {row_count(arrays)} follows batches of {size}. They may not grow."
-                    )
-                yield all_examples(arrays)
-
-        continuing = functools.partial(dataset, sequel=True) if single_pass else None
-        live = Live(batches=batches, batch=batch, elements=epoch_elements, continuing=continuing)
+        batches = functools.partial(encoded_batches, access, encode, examples["train"].first(0), sequel=sequel)
+        continuing = functools.partial(dataset, sequel=True) if access.single_pass else None
+        live = Live(batches=batches, batch=batch, elements=access.epoch_elements, continuing=continuing)
         return Dataset(schema=schema, splits=examples, fingerprint=digest, live=live)
 
     return dataset(schema)
@@ -88,6 +74,7 @@ def _is_batch(source: object, first: NamedArrays) -> bool:
 
 
 def _has_batching(dataset: "grain.MapDataset | grain.IterDataset") -> bool:
+    """Returns whether a step of the pipeline batches. grain's classes for that are private, so names must tell."""
     return "Batch" in type(dataset).__name__ or any(map(_has_batching, dataset.parents))
 
 
@@ -102,9 +89,14 @@ def _joined(elements: Sequence[NamedArrays], batched: bool) -> NamedArrays:
     return {name: np.concatenate([batch[name] for batch in alike]) for name in batches[0]}
 
 
+def _example_shapes(batch: NamedArrays) -> dict[str, list[int]]:
+    return {name: list(array.shape[1:]) for name, array in batch.items()}
+
+
 def _like(first: NamedArrays, batch: NamedArrays) -> NamedArrays:
     """Returns a batch in the types of the first, whose names and shapes it must have: one program reads them all."""
-    wanted, found = ({name: list(array.shape[1:]) for name, array in each.items()} for each in (first, batch))
+    wanted = _example_shapes(first)
+    found = _example_shapes(batch)
     if found != wanted:
         raise DataError(
             f"{ORIGIN}: examples shaped {found} follow ones shaped {wanted}. Pad them to one length, and pass their "
