@@ -66,12 +66,16 @@ def read_written(source: Mapping[str, object] | str | os.PathLike[str]) -> Writt
     document, base = chain.pop()
     changes = []
     for own, origin in reversed(chain):
-        if isinstance(own.get("train"), dict) and own["train"].get("steps") and own["train"].get("epochs"):
-            raise ConfigError(
-                f"{origin.place_of(('train', 'epochs'))}: train: steps and epochs are both set. Keep one."
-            )
+        _refuse_steps_with_epochs(own, origin)
         changes += [(change, origin) for change in extend(document, own, origin.place_of)]
     return WrittenConfig(document, base, changes)
+
+
+def _refuse_steps_with_epochs(own: Document, origin: _Origin) -> None:
+    """Refuses a config that sets both. Merging would keep only the later one, and so hide the fault from validation."""
+    train = own.get("train")
+    if isinstance(train, dict) and train.get("steps") and train.get("epochs"):
+        raise ConfigError(f"{origin.place_of(('train', 'epochs'))}: train: steps and epochs are both set. Keep one.")
 
 
 def _read_parent(document: Document, origin: _Origin) -> tuple[Document, _Origin] | None:
@@ -101,7 +105,8 @@ def _read_file(source: str | os.PathLike[str], folder: Path | None, place: str |
         path = folder / path
         name = str(path)
     if not os.path.isfile(path) and str(source) == "quickstart":  # a user's file of that name wins
-        path = next(file for file in (each / "quickstart.yaml" for each in _BUILT_IN_FOLDERS) if file.is_file())
+        candidates = [built_in / "quickstart.yaml" for built_in in _BUILT_IN_FOLDERS]
+        path = next(file for file in candidates if file.is_file())
         name = "quickstart"
     if not os.path.exists(path):
         neighbours = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*.y*ml"))

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def flat_keys(document: Mapping[str, Any], *, layers_by_name: bool = True) -> dict[str, Any]:
-    """Returns {"optimizer.lr": 0.01, "model.encoder.size": 64, ...}. Layers go by name, or else by their position."""
+    """Flattens a dumped config, as in {"model.encoder.size": 64}. Layers go by name, or else by their position."""
     flat: dict[str, Any] = {}
 
     def add(prefix: str, value: object) -> None:
@@ -20,8 +20,6 @@ def flat_keys(document: Mapping[str, Any], *, layers_by_name: bool = True) -> di
             add(section, keys)
             continue
         for position, layer in enumerate(keys):
-            add(
-                f"model.{layer['name'] if layers_by_name else position}",
-                {key: layer[key] for key in layer if key != "name"},
-            )
+            label = layer["name"] if layers_by_name else position
+            add(f"model.{label}", {key: value for key, value in layer.items() if key != "name"})
     return flat

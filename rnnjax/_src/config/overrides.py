@@ -90,7 +90,7 @@ def extend(document: Document, own: Document, place_of: Callable[[KeyPath], str]
         if value is None and key in _ALWAYS_PRESENT:  # a heading whose keys are all commented out
             continue
         changes += merge(document, _split_key(str(key)), value, place_of)
-    for change in changes:
+    for change in changes:  # an axis that is set to null leaves the search space
         if change.path[:2] == ("sweep", "space") and len(change.path) == 3:
             space = document["sweep"]["space"]
             if space.get(change.path[2]) is None:
@@ -125,6 +125,7 @@ def set_key(document: Document, key: str, value: object, origin: str) -> KeyPath
 
 
 def _set_path(document: Document, names: list[str], value: object, origin: str) -> KeyPath:
+    """Sets the key that `names` lead to, after writing out the short forms of `model` and `optimizer`."""
     if not names:
         raise ConfigError(f"{origin}: {_HOW_TO_WRITE}")
     if names[0] == "model":

@@ -170,7 +170,7 @@ def read_document(
     module: nnx.Module | None = None,
     objective: Objective | None = None,
 ) -> tuple[Config, Document]:
-    """Does what `read_config` does, and also returns the config as it was written, without defaults."""
+    """Returns the validated config, and its document as it was written. The arguments are those of `read_config`."""
     written = read_written(_as_dict(source) if isinstance(source, Config) else source)
     document = written.document
     if module is not None:

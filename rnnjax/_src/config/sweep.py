@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from rnnjax._src.base.spec import Count, Natural, Seed, Spec, as_list, invalid
 from rnnjax._src.config.sections import whole_as_int
 
-FOLD = "data.fold"  # every setting of the other keys is repeated over this one
+FOLD = "data.fold"  # each setting of the other keys is trained once for every value of this one
 DEFAULT_TRIALS = 32
 MAX_TRIALS = 1_000_000
 _MAX_DEFAULT_RUNGS = 3

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 PADDING = -1  # the row number of a slot that holds no example
 T = TypeVar("T")
+Buckets = tuple[tuple[int, int], ...]  # the steps of x and of y in each, shortest first
 
 
 class Batch(NamedTuple):
@@ -68,13 +69,13 @@ class Layout:
 
     Attributes:
         carried: whether the examples are the chunks of streams, with the state going from each to the next.
-        restart_every: the number of chunks after which a stream in training starts afresh all the same.
+        restart_every: the number of chunks after which training resets a stream's state, even within a document.
         buckets: the steps of x and of y to which a batch may be cut, shortest first.
     """
 
     carried: bool = False
     restart_every: int | None = None
-    buckets: tuple[tuple[int, int], ...] = ()
+    buckets: Buckets = ()
 
     @property
     def span(self) -> int:
@@ -231,7 +232,7 @@ class SequenceLayout(Layout):
     """Stores each example as one row of `x`, and of `lengths`, `y` and `mask` where those are present."""
 
     continues_inputs: bool = False  # whether y is a forecast of the inputs themselves
-    buckets: tuple[tuple[int, int], ...] = ()
+    buckets: Buckets = ()
 
     def assemble(self, rows: dict[str, Array]) -> Batch:
         row = {name: array[:, 0] for name, array in rows.items()}

@@ -119,7 +119,16 @@ def encode_labelled(data: Sequences, schema: Schema, target_spec: TargetSpec) ->
     examples = encode_unlabelled(data, schema)
     y = check_targets(data, target_spec, schema.classes)
     encoded = _encode_targets(y, schema, data.origin)
+    _note_missing_targets(data, y, schema, target_spec)
 
+    scored = y.present[:, target_spec.warmup :].any((1, 2))
+    arrays = {**examples.arrays, "y": encoded, "mask": y.present}
+    if data.weights is not None:
+        arrays["weights"] = check_weights(data, y)
+    return dataclasses.replace(examples, arrays=arrays, starts=np.flatnonzero(scored))
+
+
+def _note_missing_targets(data: Sequences, y: Targets, schema: Schema, target_spec: TargetSpec) -> None:
     expected = y.values.size
     if target_spec.per_step:  # padding is not missing
         expected = int(data.valid().sum()) * y.values.shape[2]
@@ -128,12 +137,6 @@ def encode_labelled(data: Sequences, schema: Schema, target_spec: TargetSpec) ->
         ignored = schema.classes and (y.values[~y.present] == IGNORED).any()
         what = f"labels that are {IGNORED} or missing" if ignored else "missing values"
         note(f"{data.origin}: {missing:,} {what} in y are left out of the loss and the metrics.")
-
-    scored = y.present[:, target_spec.warmup :].any((1, 2))
-    arrays = {**examples.arrays, "y": encoded, "mask": y.present}
-    if data.weights is not None:
-        arrays["weights"] = check_weights(data, y)
-    return dataclasses.replace(examples, arrays=arrays, starts=np.flatnonzero(scored))
 
 
 def _encode_tokens(data: Sequences, vocab: int) -> Int[np.ndarray, "sequences time"]:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def transcribed_of(arrays: Mapping[str, object], origin: str) -> Sequences:
-    """Does what `sequences_of` does, where y has lengths of its own. A text is the sequence of its characters."""
+    """Makes `Sequences` of named arrays whose y has lengths of its own. A text is the sequence of its characters."""
     data = sequences_of({role: array for role, array in arrays.items() if role != "y"}, origin)
     given = arrays.get("y")
     if given is None:
@@ -114,7 +114,7 @@ def _fit_schema(data: Sequences, train: Int[np.ndarray, " rows"], target_spec: T
 
 
 def _in_buckets(examples: Examples) -> Examples:
-    """Has training draw batches of similar lengths, and cut each to the shortest bucket that holds it."""
+    """Sorts the examples into buckets by their frames and labels, unless one bucket would hold them all."""
     arrays = examples.arrays
     target_steps = np.maximum(arrays["mask"][examples.starts].sum((1, 2)), 2)
     steps = np.stack([arrays["lengths"][examples.starts], target_steps], axis=1)

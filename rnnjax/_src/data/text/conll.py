@@ -86,11 +86,12 @@ class ConllSpec(FileSpec):
         text = read_tagged(source, self.encoding)
         columns = [_column(text, place) for place in _input_places(text, schema)]
         lengths = _lengths(text)
-        examples = encode_sentences(columns, lengths[lengths > 0], None, schema)
+        encoded_lengths = lengths[lengths > 0]  # an empty sentence is no example, but keeps its place in the answer
+        examples = encode_sentences(columns, encoded_lengths, None, schema)
         gives_tags = names == schema.targets
 
         def by_token(predicted: Predictions) -> np.ndarray:
-            return predicted[np.arange(predicted.shape[1]) < lengths[lengths > 0, None]]
+            return predicted[np.arange(predicted.shape[1]) < encoded_lengths[:, None]]
 
         def as_lists(predicted: Predictions) -> list[object]:
             by_sentence = np.split(by_token(predicted), np.cumsum(lengths)[:-1])
@@ -122,7 +123,7 @@ class ConllSpec(FileSpec):
         inputs, target = self._places(text)
 
         def training_cells(place: int) -> Column:
-            return [cell for cell, counts in zip(_column(text, place), is_train, strict=True) if counts]
+            return [cell for cell, in_training in zip(_column(text, place), is_train, strict=True) if in_training]
 
         tags = np.array(training_cells(target))
         classes, counts = _with_partner_tags(*fit_classes(tags, text.origin))

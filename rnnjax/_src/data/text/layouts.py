@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from rnnjax._src.data.batching.examples import Batch, Layout
-
-Buckets = tuple[tuple[int, int], ...]  # the steps of x and of y in each, shortest first
+from rnnjax._src.data.batching.examples import Batch, Buckets, Layout
 
 _BUCKET_SHARES = (0.93, 0.7, 0.35)  # of the examples that fit, below the bucket that holds all
 _BUCKETED_FROM = 2000  # fewer examples would not repay compiling each bucket

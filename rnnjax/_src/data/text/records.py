@@ -82,15 +82,15 @@ class Records:
         self._roles = roles
         self._rows = open_source(source, dialect, {name for name in columns if isinstance(name, str)})
         self.origin = self._rows.origin
-        self._sample = sample = self._rows.sample
-        if not sample or not sample[0]:
+        self._sample = self._rows.sample
+        if not self._sample or not self._sample[0]:
             raise DataError(f"{self.origin}: there are no rows.")
-        self._width = len(sample[0])
+        self._width = len(self._sample[0])
         self._text_column, self._target_column = self._choose_columns(wanted, labelled)
 
         self._known_labels: set[str] = set()
         if self._target_column is not None:
-            self._known_labels = {row[self._target_column].strip() for row in sample} - {""}
+            self._known_labels = {row[self._target_column].strip() for row in self._sample} - {""}
         self.columns = wanted.model_copy(
             update={
                 "delimiter": self._rows.delimiter,

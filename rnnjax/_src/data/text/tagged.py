@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from rnnjax._src.data.batching.examples import Batch, Examples, Layout
-from rnnjax._src.data.schema import END_ID, SPECIAL_IDS, UNKNOWN_ID, Schema, Vocabulary
-from rnnjax._src.data.text.layouts import Buckets, bucket_numbers, choose_buckets, single_bucket
-from rnnjax._src.data.text.tokenizer import most_frequent
+from rnnjax._src.data.batching.examples import Batch, Buckets, Examples, Layout
+from rnnjax._src.data.schema import END_ID, UNKNOWN_ID, Schema, Vocabulary
+from rnnjax._src.data.text.layouts import bucket_numbers, choose_buckets, single_bucket
+from rnnjax._src.data.text.tokenizer import ids_by_token, most_frequent
 
-LETTERS = 12  # of a longer word, the model reads the first and the last half of so many
+LETTERS = 12  # the characters read of a word; a longer one loses its middle
 
 Column = list[str]  # one cell for each token of all sentences
 
@@ -24,7 +24,7 @@ class SentenceLayout(Layout):
 
     ids: its id in each input column, and then its characters' if the model reads those.
     left: the number of tokens from it to the end of its sentence.
-    tags: its class, unless it is only predicted for.
+    tags: its class. This array is absent when predicting.
     """
 
     buckets: Buckets = ()
@@ -55,18 +55,15 @@ def fit_alphabet(words: Column) -> Vocabulary:
     return Vocabulary(kind="char", tokens=sorted(set("".join(words))))
 
 
-def _ids_by_token(vocabulary: Vocabulary) -> dict[str, int]:
-    return {token: token_id for token_id, token in enumerate(vocabulary.tokens, SPECIAL_IDS)}
-
-
 def ids_of(cells: Column, vocabulary: Vocabulary) -> Int[np.ndarray, " tokens"]:
-    """Looks each cell up."""
-    ids = _ids_by_token(vocabulary)
+    """Returns the id of each cell, or the unknown token's for one that the vocabulary lacks."""
+    ids = ids_by_token(vocabulary)
     return np.array([ids.get(cell.lower() if vocabulary.lowercase else cell, UNKNOWN_ID) for cell in cells], np.int32)
 
 
 def _letters_of(words: Column, alphabet: Vocabulary) -> Int[np.ndarray, "tokens letters"]:
-    ids = _ids_by_token(alphabet)
+    """Returns the ids of each word's characters, padded to LETTERS. Each distinct word is looked up once."""
+    ids = ids_by_token(alphabet)
     place_of = {word: place for place, word in enumerate(dict.fromkeys(words))}
     letters = np.full((len(place_of), LETTERS), END_ID, np.int32)
     for word, place in place_of.items():
@@ -105,7 +102,7 @@ def encode_sentences(
 
 
 def in_buckets(examples: Examples) -> Examples:
-    """Has training draw batches of similar lengths, and cut each to the shortest bucket that holds it."""
+    """Sorts the sentences into buckets by their length, from which training draws its batches."""
     lengths = np.maximum(examples.arrays["left"][examples.starts], 2)
     steps = np.stack([lengths, lengths], axis=1)
     buckets = choose_buckets(steps)

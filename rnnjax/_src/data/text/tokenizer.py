@@ -120,13 +120,18 @@ class Tokenizer:
 
     @functools.cached_property
     def _id_of_token(self) -> dict[str, int]:
-        return {token: token_id for token_id, token in enumerate(self.vocabulary.tokens, SPECIAL_IDS)}
+        return ids_by_token(self.vocabulary)
 
     @functools.cached_property
     def _id_of_code_point(self) -> Int[np.ndarray, " code_points"]:
         table = np.full(sys.maxunicode + 1, UNKNOWN_ID, np.int32)
         table[list(map(ord, self._id_of_token))] = list(self._id_of_token.values())
         return table
+
+
+def ids_by_token(vocabulary: Vocabulary) -> dict[str, int]:
+    """Returns the id of each token that a vocabulary lists. They follow the special ids."""
+    return {token: token_id for token_id, token in enumerate(vocabulary.tokens, SPECIAL_IDS)}
 
 
 def fit_vocabulary(
