@@ -89,6 +89,7 @@ def encode_scalars(step: int, values: Mapping[str, float]) -> bytes:
     """Returns the bytes to append to an event file for these values, by their tags."""
     summary = b""
     for tag, value in values.items():
-        number = _field(_VALUE_SIMPLE_VALUE, _FIXED32, struct.pack("<f", min(value, _LARGEST_SCALAR)))
+        clipped = max(min(value, _LARGEST_SCALAR), -_LARGEST_SCALAR)
+        number = _field(_VALUE_SIMPLE_VALUE, _FIXED32, struct.pack("<f", clipped))
         summary += _bytes_field(_SUMMARY_VALUE, _bytes_field(_VALUE_TAG, tag.encode()) + number)
     return _event(step, _bytes_field(_EVENT_SUMMARY, summary))

@@ -93,13 +93,14 @@ def _draw_curves(axes: "Axes", trials: Trials, metric: str) -> None:
 
     values = np.array([value for trial in trials for _, value in trial["curve"]])
     low = values.min()
-    high = min(values.max(), 3 * np.quantile(values, 0.9))
+    usual = np.quantile(values, 0.9)
+    high = min(values.max(), 3 * usual) if usual > 0 else values.max()
     if low > 0 and high > 20 * low:
         axes.set(yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
     if high < values.max():  # a few wild trials would flatten the rest
-        axes.set_ylim(0.8 * low, high)
+        axes.set_ylim(low - 0.2 * abs(low), high)
     axes.set(xlabel="update", ylabel=f"validation {metric}")
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -128,7 +129,7 @@ def _draw_coordinates(axes: "Axes", trials: Trials, spec: SweepSpec) -> None:
     axes.spines[:].set_visible(False)
 
 
-def sweep_page(name: str, spec: SweepSpec, trials: Trials, curve_metric: str, sign: int = 1) -> str:
+def sweep_page(name: str, spec: SweepSpec, trials: Trials, curve_metric: str, sign: int) -> str:
     """Returns the page's HTML. `curve_metric` is what the trials' curves hold, and `sign` is as for `ranked`."""
     best_first = ranked(trials, sign)
     scored = [trial for trial in best_first if trial["state"] != "failed"]
