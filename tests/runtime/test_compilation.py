@@ -42,6 +42,17 @@ def test_another_rate_seed_and_dropout_compile_nothing_and_give_what_a_first_run
     assert_same_params(second.params, from_scratch(SETTINGS, data=sequences(), overrides=overrides).params)
 
 
+@pytest.mark.usefixtures("forget_registrations")
+def test_a_registered_callback_is_called_and_compiles_nothing(compiled):
+    steps = []
+    rnnjax.register("watch", lambda event: steps.append(event.step), kind="callback")
+    rnnjax.train(SETTINGS, data=sequences())
+    compiled.clear()
+    rnnjax.train(SETTINGS, data=sequences(), overrides={"train.callbacks": [{"type": "watch"}]})
+    assert steps
+    assert not compiled
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides, seed",

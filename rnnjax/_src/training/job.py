@@ -30,7 +30,7 @@ from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.tasks.task import Objective, Task
 from rnnjax._src.training.model_notes import note_surprises
 from rnnjax._src.training.monitor import checked_monitor
-from rnnjax._src.training.warm_start import warm_start_weights
+from rnnjax._src.training.warm_start import first_difference_in_shape, warm_start_weights
 
 DEFAULT_STEPS = 1000
 _RECENT_NETWORKS: LruCache[Network] = LruCache()
@@ -187,8 +187,10 @@ def _identity(config: Config, schema: Schema, layers: Sequence[LayerSpec]) -> st
     """Digests all that a model's compiled programs depend on, which leaves out the values that are traced.
 
     A model with a part of the user's own has none: that code may read a variable that has changed since the last run.
+    Callbacks do not count, as they are never traced.
     """
-    if register.used_by(config.model_dump()) or config.task.target_layout is TargetLayout.NAMED:
+    has_users_code = any(part.kind != "callback" for part in register.used_by(config.model_dump()))
+    if has_users_code or config.task.target_layout is TargetLayout.NAMED:
         return None
     untraced_layers = [
         layer.model_dump() | {key: bool(rate) for key, rate in layer.rates().items()} for layer in layers
@@ -306,9 +308,6 @@ def build_job(
 
 def require_fit(saved: Arrays, bundle: ModelBundle, remedy: str) -> None:
     """Refuses saved weights whose names or shapes are not the model's."""
-    shapes = bundle.network.shapes
-    for name in {**shapes, **saved}:
-        was = list(saved[name].shape) if name in saved else "absent"
-        wanted = list(shapes[name].shape) if name in shapes else "absent"
-        if was != wanted:
-            raise RunError(f"the model does not fit the saved weights: {name} was {was} and is now {wanted}. {remedy}")
+    difference = first_difference_in_shape(saved, bundle.network.shapes)
+    if difference:
+        raise RunError(f"the model does not fit the saved weights: {difference}. {remedy}")

@@ -17,6 +17,8 @@ from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.storage.saved_run import SavedRun
 from rnnjax._src.tasks.task import TokenAxis
 
+_Shaped = Mapping[str, np.ndarray | jax.ShapeDtypeStruct]  # weights by name, or only their shapes
+
 
 def warm_start_weights(config: Config, bundle: ModelBundle) -> Arrays:
     """Returns the weights to start from: whole layers, matched by name.
@@ -162,12 +164,12 @@ def _fresh_layers(network: Network, saved: Arrays, source: SavedRun, path: str) 
     fresh: list[str] = []
     follows_fresh = False
     for layer in network.with_weights:
-        old_shapes = _shapes_of(layer, saved)
+        old_weights = _weights_of(layer, saved)
         if layer in old_types and old_types[layer] != new_types[layer]:
             difference: str | None = f"its type was {old_types[layer]} and is now {new_types[layer]}"
         else:
-            difference = _first_difference(old_shapes, _shapes_of(layer, network.shapes))
-        if difference and old_shapes and layer != "head":
+            difference = first_difference_in_shape(old_weights, _weights_of(layer, network.shapes))
+        if difference and old_weights and layer != "head":
             raise ConfigError(
                 f"train.init_from: the layer {layer!r} does not fit that of {path}: {difference}. Restore it, or give "
                 "it another name to start it afresh."
@@ -178,12 +180,15 @@ def _fresh_layers(network: Network, saved: Arrays, source: SavedRun, path: str) 
     return fresh
 
 
-def _shapes_of(layer: str, weights: Mapping[str, np.ndarray | jax.ShapeDtypeStruct]) -> dict[str, list[int]]:
-    return {name: list(weight.shape) for name, weight in weights.items() if name.startswith(f"{layer}/")}
+def _weights_of(layer: str, weights: _Shaped) -> _Shaped:
+    return {name: weight for name, weight in weights.items() if name.startswith(f"{layer}/")}
 
 
-def _first_difference(old: dict[str, list[int]], new: dict[str, list[int]]) -> str | None:
-    for name in old | new:
-        if old.get(name) != new.get(name):
-            return f"{name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
+def first_difference_in_shape(old: _Shaped, new: _Shaped) -> str | None:
+    """Describes the first weight that only one side has, or that has another shape. Returns None if all agree."""
+    for name in {**new, **old}:
+        was = list(old[name].shape) if name in old else "absent"
+        now = list(new[name].shape) if name in new else "absent"
+        if was != now:
+            return f"{name} was {was} and is now {now}"
     return None
