@@ -37,7 +37,7 @@ def nvidia_smi(tmp_path, monkeypatch):
 )
 def test_the_remedy_suits_the_card_and_the_driver(nvidia_smi, monkeypatch, shown, installed, expected):
     nvidia_smi(shown)
-    monkeypatch.setattr(cuda_release, "_installed_releases", lambda: installed)
+    monkeypatch.setattr(cuda_release, "installed_releases", lambda: installed)
     assert re.search(expected, cuda_release.remedy())
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rnnjax._src.storage.progress import Diverged, Progress
+from rnnjax._src.tasks.scorecard import Monitor
 
 
 def test_the_first_loss_that_is_not_finite_is_named_and_nothing_advances():
@@ -16,9 +17,9 @@ def test_the_first_loss_that_is_not_finite_is_named_and_nothing_advances():
 def test_a_closing_validation_counts_only_until_the_run_is_made_longer():
     progress = Progress()
     progress.advance(np.ones((4, 2)))
-    progress.validated({"loss": 2.0}, regular=True)
+    progress.validated({"loss": 2.0}, regular=True, monitor=Monitor())
     progress.advance(np.ones((3, 2)))
-    progress.validated({"loss": 1.0}, regular=False)
+    progress.validated({"loss": 1.0}, regular=False, monitor=Monitor())
     assert progress.summary()["best_step"] == 7
 
     progress.advance(np.ones((1, 2)))

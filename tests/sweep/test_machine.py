@@ -107,7 +107,7 @@ def test_the_command_line_leaves_the_gpus_to_its_workers(monkeypatch, card, owns
         machine, "jax", SimpleNamespace(config=SimpleNamespace(values=options, update=options.__setitem__))
     )
     monkeypatch.setattr(machine, "find_devices", start_jax)
-    monkeypatch.setattr(machine, "_has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(machine, "installed_releases", lambda: [13])
     found = open_machine("auto", owns_process=owns_process)
     assert sum(device.platform == "gpu" for device in found.devices) == opened
     assert shown(allot(sweep, found)) == groups
@@ -148,7 +148,7 @@ def start_jax(wanted):
     print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], file=sys.__stdout__, flush=True)
     os._exit(0)
 
-machine._has_cuda_plugin = lambda: True
+machine.installed_releases = lambda: [13]
 machine.visible_gpus = lambda: [Gpu("Tesla T4", "0000:01:00.0", is_exclusive=False)] * 2
 machine.find_devices = start_jax
 main(["sweep", "a.yaml", "--out", "out"])

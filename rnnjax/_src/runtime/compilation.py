@@ -12,14 +12,14 @@ import jax
 from jax.stages import Compiled, Lowered
 from jaxtyping import PyTree
 
-KEPT = 24  # of each kind. A run has about four programs
+KEPT = 24  # values in each `LruCache`. A run has about four programs
 
 Value = TypeVar("Value")
 _ALL_CACHES: list["LruCache[Any]"] = []
 
 
 class LruCache(Generic[Value]):
-    """Maps keys to values, and forgets those that were used longest ago. Threads may share it."""
+    """Keeps values for later runs in this process, and forgets those used longest ago. Threads may share it."""
 
     def __init__(self) -> None:
         _ALL_CACHES.append(self)
@@ -58,7 +58,7 @@ class LruCache(Generic[Value]):
 
 
 def forget_recent_runs() -> None:
-    """Forgets all that is kept for later runs, so that the next one traces its model anew."""
+    """Empties every `LruCache`, so that the next run traces its model anew. Tests need that around a patch."""
     for cache in _ALL_CACHES:
         cache.clear()
 
@@ -82,26 +82,29 @@ def start_compiling(lowered: Lowered) -> Compilation:
 
 
 @dataclasses.dataclass
-class CompilationCache:
-    """The programs of one model under any of its plans, and the seconds spent on tracing them and waiting for them."""
+class StartedCompilations:
+    """All that one model has started to compile under any of its plans, and the seconds spent on tracing and waiting.
 
-    programs: dict[Hashable, Compilation] = dataclasses.field(default_factory=dict)
+    It forgets nothing, and lasts only as long as the model's `Programs` do.
+    """
+
+    by_key: dict[Hashable, Compilation] = dataclasses.field(default_factory=dict)
     seconds: float = 0.0
 
 
 class Program:
     """A program that XLA may still be compiling. Its first use waits for that."""
 
-    def __init__(self, compilation: Compilation, cache: CompilationCache) -> None:
+    def __init__(self, compilation: Compilation, started: StartedCompilations) -> None:
         self._compilation = compilation
-        self._cache = cache
+        self._started = started
 
     def wait(self) -> None:
         """Waits until XLA is done, and counts that time as compiling."""
         if not self._compilation.done():
             began = time.perf_counter()
             concurrent.futures.wait([self._compilation])
-            self._cache.seconds += time.perf_counter() - began
+            self._started.seconds += time.perf_counter() - began
 
     @property
     def compiled(self) -> Compiled:

@@ -27,7 +27,8 @@ def _shown_system() -> System | None:
     return min((System(int(major + minor), int(driver)) for major, minor, driver in cards), default=None)
 
 
-def _installed_releases() -> list[int]:
+def installed_releases() -> list[int]:
+    """Lists the versions of CUDA for which JAX's plugin is installed."""
     return [release for release in LEAST if importlib.util.find_spec(f"jax_cuda{release}_plugin")]
 
 
@@ -49,7 +50,7 @@ def remedy() -> str:
         for release, least in LEAST.items()
         if system.capability >= least.capability and system.driver >= least.driver
     ]
-    installed = _installed_releases()
+    installed = installed_releases()
     if installed and set(installed) <= set(suitable):
         return "keep other CUDA libraries off LD_LIBRARY_PATH"
     if 13 in suitable:

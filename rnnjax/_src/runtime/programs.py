@@ -13,7 +13,13 @@ from rnnjax._src.engine.sharding import Placement
 from rnnjax._src.engine.step import Learner
 from rnnjax._src.nn.context import Context, Execution
 from rnnjax._src.ops.cuda.graphs import CUDA_GRAPH_OPTIONS
-from rnnjax._src.runtime.compilation import RECENT_COMPILATIONS, Compilation, CompilationCache, Program, start_compiling
+from rnnjax._src.runtime.compilation import (
+    RECENT_COMPILATIONS,
+    Compilation,
+    Program,
+    StartedCompilations,
+    start_compiling,
+)
 from rnnjax._src.runtime.devices import mesh_devices
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.runtime.plan import Plan
@@ -55,7 +61,7 @@ class Programs:
         bundle: ModelBundle,
         plan: Plan,
         *,
-        cache: CompilationCache | None = None,
+        started: StartedCompilations | None = None,
         resident: ResidentData | None = None,
     ) -> None:
         self.bundle = bundle
@@ -64,24 +70,24 @@ class Programs:
         self.shardings = StateShardings(bundle, plan)
         self.placement = Placement(mesh_devices(plan.device, plan.processes)[: plan.devices], plan.fsdp)
         self.resident: ResidentData = {} if resident is None else resident
-        self._cache = cache or CompilationCache()
+        self._started = started or StartedCompilations()
 
     def under(self, plan: Plan, resident: ResidentData | None = None) -> "Programs":
         """Returns the same model under another plan, with what is already compiled.
 
         Those that are given the same `resident` also share one copy of the data on the devices.
         """
-        return Programs(self.bundle, plan, cache=self._cache, resident=resident)
+        return Programs(self.bundle, plan, started=self._started, resident=resident)
 
     @property
     def compile_s(self) -> float:
-        """The seconds spent on compiling so far, under this plan and those that share its cache."""
-        return self._cache.seconds
+        """The seconds spent on compiling so far, under this plan and those that `under` gives."""
+        return self._started.seconds
 
     def wait_until_compiled(self) -> None:
         """Waits for every program that has been started, so that `compile_s` counts all of them."""
-        for compilation in self._cache.programs.values():
-            Program(compilation, self._cache).wait()
+        for compilation in self._started.by_key.values():
+            Program(compilation, self._started).wait()
 
     def learner(self, layout: Layout, time_chunk: int | None = None) -> Learner:
         """Returns the pure functions of the model, with the plan's kernels and shardings."""
@@ -141,10 +147,10 @@ class Programs:
                 self.placement.jit(function, in_specs, out_specs, by_shard, **options).lower(*shapes)
             )
 
-        if key not in self._cache.programs:
+        if key not in self._started.by_key:
             began = time.perf_counter()
-            self._cache.programs[key] = RECENT_COMPILATIONS.get_or_make(
+            self._started.by_key[key] = RECENT_COMPILATIONS.get_or_make(
                 self.bundle.identity, (key, plan.processes), start
             )
-            self._cache.seconds += time.perf_counter() - began
-        return Program(self._cache.programs[key], self._cache)
+            self._started.seconds += time.perf_counter() - began
+        return Program(self._started.by_key[key], self._started)

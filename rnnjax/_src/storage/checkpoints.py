@@ -35,10 +35,9 @@ from rnnjax._src.storage.orbax_support import (
     wait_for_abandoned_work,
     without_tracebacks,
 )
-from rnnjax._src.storage.snapshot import Snapshot
+from rnnjax._src.storage.snapshot import GROUPS, Snapshot
 
 KEPT = 2  # the latest, and one to fall back on
-_GROUPS = ("params", "optimizer", "best", "carry")
 _DIGESTS = "files.json"
 _STARTING_A_SAVE = threading.Lock()  # orbax tells saves apart by one counter for the whole process
 _ESCAPED_DOT = "%2E"
@@ -58,7 +57,7 @@ def _flattened(groups: dict[str, Arrays]) -> Arrays:
 
 def _grouped(arrays: Arrays) -> dict[str, Arrays]:
     """Undoes `_flattened`."""
-    groups: dict[str, Arrays] = {group: {} for group in _GROUPS}
+    groups: dict[str, Arrays] = {group: {} for group in GROUPS}
     for flat_name, array in arrays.items():
         group, _, name = flat_name.partition(".")
         groups[group][name.replace(".", "/").replace(_ESCAPED_DOT, ".")] = array

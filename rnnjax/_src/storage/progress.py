@@ -114,11 +114,10 @@ class Progress:
         """Says whether the run should stop early."""
         return patience is not None and self.stale >= patience
 
-    def validated(self, metrics: Metrics, regular: bool, monitor: Monitor | None = None) -> bool:
+    def validated(self, metrics: Metrics, regular: bool, monitor: Monitor) -> bool:
         """Takes a validation, and says whether its weights are now the best. One that is not `regular` is `closing`."""
-        if monitor is not None:
-            self.monitor = monitor.name
-            self.higher_is_better = monitor.higher_is_better
+        self.monitor = monitor.name
+        self.higher_is_better = monitor.higher_is_better
         if not regular:
             self.closing = metrics
             return False

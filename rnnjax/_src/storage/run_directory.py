@@ -173,7 +173,7 @@ class RunDirectory:
         return self._read_optional("assets/calibration.json", "so the usual errors are measured again")
 
     def write_calibration(self, calibration: dict[str, Any]) -> None:
-        """Stores that."""
+        """Stores the residuals on validation data, for `calibration` to read."""
         write_json(self.path / "assets" / "calibration.json", with_checksum(calibration))
 
     def tracking_ids(self) -> dict[str, str]:
@@ -181,7 +181,7 @@ class RunDirectory:
         return self._read_optional("tracking.json", "so the run is logged as a new one") or {}
 
     def write_tracking_ids(self, ids: dict[str, str]) -> None:
-        """Stores those ids, so that a resume goes on logging to the same runs."""
+        """Stores the run's id in each service, so that a resume goes on logging to the same runs."""
         write_json(self.path / "tracking.json", with_checksum(ids))
 
     def config_document(self) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def differences(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> Iterato
 
 
 def changes_of_result(before: Config, now: Config) -> list[Difference]:
-    """Lists the differences between two configs, but for the run's length, intervals, paths and execution."""
+    """Lists the differences between two configs, except in the run's length, intervals, paths and execution."""
     found = differences(before.model_dump(), now.model_dump())
     return [difference for difference in found if not difference.key.startswith(_MAY_CHANGE)]
 

@@ -7,6 +7,8 @@ from rnnjax._src.engine.averaging import with_averages
 from rnnjax._src.runtime.state import Arrays
 from rnnjax._src.storage.progress import Progress
 
+GROUPS = ("params", "optimizer", "best", "carry")  # the keys of `Snapshot.groups`
+
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:

@@ -21,7 +21,7 @@ from rnnjax._src.engine.step import Hyper
 from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, HostState
 from rnnjax._src.storage.format import DAMAGE
-from rnnjax._src.storage.snapshot import Snapshot
+from rnnjax._src.storage.snapshot import GROUPS, Snapshot
 from rnnjax._src.training.callbacks.checkpoints import Checkpoints, SaveTimer
 from rnnjax._src.training.loop import Loop
 from rnnjax._src.training.trial_state import TrialState
@@ -81,7 +81,7 @@ class TrialFile:
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Arrays]]:
     """Returns a file's facts, and its arrays by group. Raises one of `_ZIP_DAMAGE` if anything is amiss."""
-    groups: dict[str, Arrays] = {"params": {}, "optimizer": {}, "best": {}, "carry": {}}
+    groups: dict[str, Arrays] = {group: {} for group in GROUPS}
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         if archive.zip is None or archive.zip.testzip() is not None:
             raise ValueError("a checksum does not match")

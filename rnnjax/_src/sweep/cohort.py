@@ -49,6 +49,11 @@ class WorkerConfig:
     workers: int
     memory_share: int | None  # where workers share a device and no limit is set
 
+    @property
+    def journal(self) -> Path:
+        """The file that holds the study, unless a database does."""
+        return self.folder / "journal.log"
+
 
 class Stopped(Exception):
     """A signal has ended the cohort's training, and its trials are saved."""
@@ -287,9 +292,8 @@ class CohortTrainer:
 
     def _prune(self, by_shape: list[list[Trial]], share: float) -> None:
         """Ends the trials that are not among the best at this rung, and takes them out of their lists."""
-        sign = (
-            self._study.sign if self._needs_decoding else 1
-        )  # so that a lower loss wins whatever the study's direction
+        # Trials that need decoding are pruned by their loss, of which less must win whatever the study's direction.
+        sign = self._study.sign if self._needs_decoding else 1
         judged = [trial for alike in by_shape for trial in alike if not _is_past_rung(trial, share)]
         if not judged:
             return

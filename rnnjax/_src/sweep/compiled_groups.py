@@ -108,6 +108,8 @@ class CompiledGroups:
         self._timings_file = timings_file
         self._programs: dict[int, Programs] = {}
         self._seconds: dict[int, float] = {}  # of an update, by each width in use
+        self._measured: dict[int, float] = {}  # the same as it was timed, also for widths that are out of use
+        self._one_compile_s = 0.0  # what compiling another width is expected to take
 
         devices = find_devices(execution.device)
         if not spans_devices(execution):
@@ -120,18 +122,25 @@ class CompiledGroups:
             width = 1
         self._width_is_fixed = width is not None
 
-        heuristics = self._planner.heuristics
-        self._cache_file = cache_file("widths", timings_file.name, heuristics.cost, job.batch, models, round(updates))
-        resumed = WidthTimings.read(timings_file)
+        cost = self._planner.heuristics.cost
+        self._cache_file = cache_file("widths", timings_file.name, cost, job.batch, models, round(updates))
+        self._choose_widths(width, models, updates)
+
+    def _choose_widths(self, fixed_width: int | None, models: int, updates: float) -> None:
+        """Takes up the widths of the sweep that is resumed, or else starts from a guess and tries others."""
+        resumed = WidthTimings.read(self._timings_file)
         earlier = resumed or WidthTimings.read(self._cache_file)
-        self._measured = dict(earlier.update_s) if earlier else {}
+        if earlier:
+            self._measured = dict(earlier.update_s)
         for resumed_width in resumed.widths if resumed else ():
             self._add(resumed_width)
         if resumed and self._seconds:
             self._one_compile_s = resumed.compile_s
             return
 
-        first = self._add_widest(width or min(likely_width(heuristics.cost, heuristics.platform, job.batch), models))
+        heuristics = self._planner.heuristics
+        wanted = fixed_width or min(likely_width(heuristics.cost, heuristics.platform, self.job.batch), models)
+        first = self._add_widest(wanted)
         self._one_compile_s = earlier.compile_s if earlier else self.compile_s
         if not self._width_is_fixed:
             self._try_other_widths(first, models, budget_s=TIMING_SHARE * updates * self._seconds[first] / first)

@@ -1,4 +1,4 @@
-"""A sweep's directory, and what may go on in it."""
+"""Claims, writes and reads a sweep's directory, and checks that a resume continues the same sweep."""
 
 import contextlib
 import hashlib

@@ -1,7 +1,6 @@
 """Divides this machine among a sweep's workers: how many there are, and which GPUs, cores and memory each gets."""
 
 import dataclasses
-import importlib.util
 import os
 from typing import NamedTuple
 
@@ -13,12 +12,14 @@ from rnnjax._src.base.log import note
 from rnnjax._src.base.wording import plural
 from rnnjax._src.planner.memory import FREE_SHARE
 from rnnjax._src.runtime import nvml
+from rnnjax._src.runtime.cuda_release import installed_releases
 from rnnjax._src.runtime.device_memory import PREALLOCATE, free_bytes, held_bytes
 from rnnjax._src.runtime.devices import describe, find_devices
 from rnnjax._src.runtime.visible_gpus import visible_gpus
 from rnnjax._src.sweep.space import Space
 
 PROCESS_BYTES = 600 * 2**20
+PROCESS_BYTES_PER_PARAMETER = 64  # of the largest model
 WORTH_A_PROCESS_S = 5.0
 MOST_HELD_SHARE = 0.5  # of JAX's limit on a GPU; if this process holds more, a worker would have too little
 
@@ -59,11 +60,7 @@ def _jax_would_open_several_gpus() -> bool:
     platforms = jax.config.values["jax_platforms"] or "cuda"
     if not {"cuda", "gpu"} & set(platforms.split(",")) or jax.config.values["jax_cuda_visible_devices"] != "all":
         return False
-    return _has_cuda_plugin() and len(visible_gpus()) > 1
-
-
-def _has_cuda_plugin() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+    return bool(installed_releases()) and len(visible_gpus()) > 1
 
 
 def _is_exclusive(gpu: int) -> bool:
@@ -121,7 +118,7 @@ def _on_cores(space: Space, devices: list[jax.Device]) -> Allotment:
     elif space.mesh_devices > 1:
         workers = 1
     else:
-        fitting = free_host_bytes() // (PROCESS_BYTES + 64 * space.largest.parameters)
+        fitting = free_host_bytes() // (PROCESS_BYTES + PROCESS_BYTES_PER_PARAMETER * space.largest.parameters)
         worthwhile = 1 + int(spec.count * space.trial_seconds * cores() / WORTH_A_PROCESS_S)
         workers = min(cores(), spec.count, fitting, worthwhile)
     if workers <= 1:

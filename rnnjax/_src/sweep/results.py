@@ -153,11 +153,8 @@ class Sweep:
         """A row for each trial, best first."""
         import pandas as pd
 
-        frame = pd.DataFrame(map(as_row, self._ranked()))
+        frame = pd.DataFrame(map(as_row, best_first(self.summary)))
         return frame.astype({name: "Int64" for name in ("seeds", "folds", "steps") if name in frame})
-
-    def _ranked(self) -> Trials:
-        return best_first(self.summary)
 
     def __repr__(self) -> str:
         best = "none complete"
@@ -169,6 +166,6 @@ class Sweep:
 
     def _repr_html_(self) -> str:
         heading = f"<p>{tag('strong', repr(self).strip('<>'))}</p>"
-        leaders = table([as_row(trial) for trial in self._ranked()[:SHOWN_TRIALS]])
+        leaders = table([as_row(trial) for trial in best_first(self.summary)[:SHOWN_TRIALS]])
         rest = tag("p", f"Trials {list(self.runs)} are in .runs, and .results lists them all.")
         return card([heading, leaders, rest])

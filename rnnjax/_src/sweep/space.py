@@ -122,16 +122,8 @@ class Space:
             self.seeds_share_weights = all(estimate.shares_weights for estimate in estimates)
             self.seeds_matter = any(estimate.is_random for estimate in estimates)
             self._note_idle_seeds()
-            if base.data.folds and FOLD not in spec.space:
-                folds = list(range(base.data.folds))
-                note(f"every trial is validated on fold {base.data.fold} alone. For all, sweep {FOLD} over {folds}.")
-            if base.train.refit:
-                note("train.refit: trials are not refitted. `rnnjax train` on the sweep's best.yaml does that.")
-            ranked_by = monitor
-            if self.spec.metric != monitor.name:
-                ranked_by = Monitor(self.spec.metric, find_metric(self.spec.metric).higher_is_better)
-                note_guessed_direction("sweep.metric", ranked_by)
-            self.sign = -1 if ranked_by.higher_is_better else 1
+            _note_unused_keys(base, spec)
+            self.sign = self._ranking_sign(monitor)
         for text in notes:
             note(text)
         self.needs_decoding = estimates[0].scoring.task.needs_decoding(self.spec.metric)
@@ -220,6 +212,14 @@ class Space:
         self.spec = self.spec.model_copy(update={"metric": metric})
         comparison.note_unlike_validation()
 
+    def _ranking_sign(self, monitor: Monitor) -> int:
+        """Returns the `sign` of the sweep's metric. If that is `train.monitor` too, it has the monitor's direction."""
+        ranked_by = monitor
+        if self.spec.metric != monitor.name:
+            ranked_by = Monitor(self.spec.metric, find_metric(self.spec.metric).higher_is_better)
+            note_guessed_direction("sweep.metric", ranked_by)
+        return -1 if ranked_by.higher_is_better else 1
+
     def _note_idle_seeds(self) -> None:
         """Says if seeds are repeated or swept, but do not draw the initial weights."""
         if not self.seeds_share_weights or (self.spec.seeds == 1 and "seed" not in self.spec.space):
@@ -270,6 +270,15 @@ class Space:
     def __getstate__(self) -> dict[str, object]:
         """Leaves the raw data out of what a worker is sent, if the one prepared dataset is all that it needs."""
         return vars(self) | {"data": self.data if self.varies_data else None}
+
+
+def _note_unused_keys(base: Config, spec: SweepSpec) -> None:
+    """Says if the config asks for folds or a refit that the trials do not get."""
+    if base.data.folds and FOLD not in spec.space:
+        folds = list(range(base.data.folds))
+        note(f"every trial is validated on fold {base.data.fold} alone. For all, sweep {FOLD} over {folds}.")
+    if base.train.refit:
+        note("train.refit: trials are not refitted. `rnnjax train` on the sweep's best.yaml does that.")
 
 
 def _scoring(params: Params, config: Config, job: Job) -> Scoring:

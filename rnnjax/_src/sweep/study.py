@@ -87,7 +87,7 @@ class Study:
         count: how many trials the sweep has in all.
     """
 
-    def __init__(self, spec: SweepSpec, store: Store, name: str, sign: int = 1) -> None:
+    def __init__(self, spec: SweepSpec, store: Store, name: str, sign: int) -> None:
         self.spec = spec
         self.store = store
         self.sign = sign

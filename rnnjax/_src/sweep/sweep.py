@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flax import nnx
@@ -18,14 +18,15 @@ from rnnjax._src.base.log import note, say
 from rnnjax._src.base.notebook import is_interactive
 from rnnjax._src.base.wording import plural
 from rnnjax._src.config.overrides import Overrides
-from rnnjax._src.config.root import ConfigSource, read_document
+from rnnjax._src.config.root import Config, ConfigSource, read_document
+from rnnjax._src.config.sweep import SweepSpec
 from rnnjax._src.runtime.device_memory import without_preallocation
 from rnnjax._src.runtime.devices import describe, find_devices
 from rnnjax._src.runtime.jax_scope import default_semantics
 from rnnjax._src.sweep.checkpoints import CheckpointFolder
 from rnnjax._src.sweep.cohort import WorkerConfig
 from rnnjax._src.sweep.conclusion import conclude
-from rnnjax._src.sweep.directory import SweepDirectory, identity_of, require_same, study_name
+from rnnjax._src.sweep.directory import Identity, SweepDirectory, identity_of, require_same, study_name
 from rnnjax._src.sweep.leaderboard import Leaderboard, tally
 from rnnjax._src.sweep.machine import WorkerSlot, allot, open_machine
 from rnnjax._src.sweep.pool import WorkerPool
@@ -107,18 +108,10 @@ def run_sweep(
         )
         directory.refuse_if_taken(resume or bool(spec.storage))
         machine = open_machine(settings.execution.device, owns_process=owns_process)
-        ranked_by = directory.metric()  # a sweep that goes on cannot change what its finished trials were ranked by
-        if ranked_by is not None and "metric" not in spec.model_fields_set:
-            spec = spec.model_copy(update={"metric": ranked_by})  # which marks it as chosen
-        space = Space(spec, document, settings, data, model, directory.kept_runs(), objective, passed_callbacks)
+        space, identity = _space_and_identity(
+            directory, spec, document, settings, data=data, model=model, objective=objective, callbacks=passed_callbacks
+        )
         spec = space.spec
-        identity = identity_of(settings, spec, space.fingerprint)
-        if directory.holds_other_data(identity) and getattr(settings.data, "time", []) is None:
-            # The sweep may have begun under a version that found no time in this table, and kept the file's order.
-            in_file_order = document | {"data": {**document.get("data", {}), "time": []}}
-            with contextlib.suppress(DataError):
-                space = Space(spec, in_file_order, settings, data, model, (), objective, passed_callbacks)
-                identity = identity_of(settings, spec, space.fingerprint)
         allotment = allot(space, machine)
         stack.enter_context(directory.claimed(spec, identity, document, space.jobs_with_own_code()))
         worker_config = WorkerConfig(
@@ -148,10 +141,37 @@ def run_sweep(
         return conclude(space, directory, study, time.perf_counter() - began, keeps_files=out is not None)
 
 
+def _space_and_identity(
+    directory: SweepDirectory,
+    spec: SweepSpec,
+    document: dict[str, Any],
+    settings: Config,
+    *,
+    data: object,
+    model: nnx.Module | None,
+    objective: Objective | None,
+    callbacks: Sequence[UserCallback],
+) -> tuple[Space, Identity]:
+    """Builds the search space. A sweep that the directory already holds keeps its metric and its view of the data."""
+    ranked_by = directory.metric()
+    if ranked_by is not None and "metric" not in spec.model_fields_set:
+        spec = spec.model_copy(update={"metric": ranked_by})  # which marks it as chosen
+    space = Space(spec, document, settings, data, model, directory.kept_runs(), objective, callbacks)
+    spec = space.spec
+    identity = identity_of(settings, spec, space.fingerprint)
+    if directory.holds_other_data(identity) and getattr(settings.data, "time", []) is None:
+        # The sweep may have begun under a version that found no time in this table, and kept the file's order.
+        in_file_order = document | {"data": {**document.get("data", {}), "time": []}}
+        with contextlib.suppress(DataError):
+            space = Space(spec, in_file_order, settings, data, model, (), objective, callbacks)
+            identity = identity_of(settings, spec, space.fingerprint)
+    return space, identity
+
+
 @contextlib.contextmanager
-def _opened(config: WorkerConfig, identity: dict[str, Any]) -> Iterator[Study]:
+def _opened(config: WorkerConfig, identity: Identity) -> Iterator[Study]:
     """Opens the study, and refuses one that belongs to another sweep."""
-    require_intact(config.folder / "journal.log")
+    require_intact(config.journal)
     study = open_study(config)
     with contextlib.closing(study.store):
         stored = study.optuna_study

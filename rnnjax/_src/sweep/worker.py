@@ -26,7 +26,7 @@ BYTES_PER_PARAMETER = 16  # of a parked model: its weights, its best weights and
 def open_study(config: WorkerConfig) -> Study:
     """Opens the sweep's study, in its database or in the journal of its folder."""
     spec = config.space.spec
-    return Study(spec, Store(spec.storage, config.folder / "journal.log"), config.study_name, config.space.sign)
+    return Study(spec, Store(spec.storage, config.journal), config.study_name, config.space.sign)
 
 
 class Worker:

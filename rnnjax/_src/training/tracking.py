@@ -138,8 +138,9 @@ class Trackers(contextlib.AbstractContextManager):
             if service not in self._senders:
                 self._senders[service] = _Sender(service)
             log = RunLog(self._senders[service], opening)
-            for record in () if service in earlier_ids else records:
-                log.add(record)
+            if service not in earlier_ids:
+                for record in records:
+                    log.add(record)
             return log
 
         return [log_to(service) for service in dict.fromkeys(config.train.log_to)]

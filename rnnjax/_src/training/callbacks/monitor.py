@@ -54,8 +54,9 @@ class SpeedMonitor(Callback):
             return
 
         def listener(event: str, duration_secs: float, **details: str | int) -> None:
-            if not loop.evaluating:  # a callback that predicts or samples compiles programs of its own
-                self._on_jax_event(event, duration_secs, **details)
+            # During a validation, a callback that predicts or samples compiles programs of its own.
+            if event == _COMPILE_EVENT and not loop.evaluating:
+                self._note_second_compilation(str(details.get("fun_name")), duration_secs)
 
         jax.monitoring.register_event_duration_secs_listener(listener)
         try:
@@ -78,11 +79,8 @@ class SpeedMonitor(Callback):
                     "input", f"training waits for its input {waiting:.0%} of the time. `rnnjax doctor` says why."
                 )
 
-    def _on_jax_event(self, event: str, duration_secs: float, **details: str | int) -> None:
-        """Notices a second compilation. Our programs are compiled once, but a user's data source may not be."""
-        if event != _COMPILE_EVENT:
-            return
-        name = str(details.get("fun_name"))
+    def _note_second_compilation(self, name: str, duration_secs: float) -> None:
+        """Warns of a function that is compiled again. Ours are compiled once, but a user's data source may not be."""
         if name in self._compiled:
             self._warn_once(
                 "compile",
