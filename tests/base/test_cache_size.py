@@ -55,6 +55,23 @@ def test_the_command_shows_and_clears_the_cache_but_not_a_users_files(write, cap
     assert all(file.exists() for file in theirs)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"handler-{'a' * 16}-{'b' * 16}.so",
+        f"handler-{'a' * 16}.{'b' * 16}.partial",
+        f"cell-{'a' * 15}.cc",
+        f"cell-{'a' * 15}.{'b' * 16}.agreed",
+        *(f"sm_90-{'a' * 16}.{suffix}" for suffix in ("cubin", "json", "cu", "log")),
+        f"first-use-{'a' * 24}.agreed",
+    ],
+)
+def test_clearing_removes_what_the_native_kernels_store(write, name):
+    file = write(f"native/{name}", 0)
+    cache_size.clear_cache()
+    assert not file.exists()
+
+
 def test_a_limit_that_is_no_size_is_named(monkeypatch):
     monkeypatch.setenv("RNNJAX_CACHE_LIMIT", "lots")
     with pytest.raises(rnnjax.ConfigError, match="RNNJAX_CACHE_LIMIT: expected a size"):

@@ -16,20 +16,37 @@ from rnnjax._src.base.errors import ConfigError
 LIMIT_VARIABLE = "RNNJAX_CACHE_LIMIT"
 _USUAL_LIMIT = "10GiB"
 TEMPORARY_PREFIX = "rnnjax-temporary-"
-_TEMPORARY = rf"{TEMPORARY_PREFIX}\w+"
 _PREPARED_DATA = "prepared data"
-# Each folder of the cache, what it holds, and the whole form of our names there. A user may have pointed the cache at a
-# folder with a data/ or a sweeps/ of their own, so nothing else is counted or removed.
-_AREAS = (
-    ("xla-*", "compiled programs", r".+-[0-9a-f]{64}-cache"),
-    ("native", "native kernels", r"\w+(-[0-9a-f]{15,})+(\.[0-9a-f]{15,})?\.(so|cc|log|agreed|partial|cubin|json)"),
-    ("plans", "timed plans", r"[a-z]+-[0-9a-f]{32}\.json"),
-    ("data", _PREPARED_DATA, r"[0-9a-f]{32}(\.partial)?"),
-    *((folder, "temporary files", _TEMPORARY) for folder in ("data", "sweeps", "doctor")),
-)
 _CHECKED_EVERY_S = 3600
 _MAY_BE_IN_USE_S = 600
 _TEMPORARY_MAY_BE_IN_USE_S = 7 * 86400  # a sweep without a directory lives in such a folder
+
+
+class _Area(NamedTuple):
+    """Describes the entries of one kind in a folder of the cache.
+
+    A user may have pointed the cache at a folder with a data/ or a sweeps/ of their own, so only what has one of our
+    names is counted or removed.
+    """
+
+    folder: str  # a glob pattern
+    kind: str
+    our_names: str  # a regular expression for the whole name
+
+
+# Listed here, and not registered by those who write them, so that `rnnjax cache` knows all without importing them.
+_AREAS = (
+    _Area("xla-*", "compiled programs", r".+-[0-9a-f]{64}-cache"),
+    # A `.crashed` file is not among these: without it, a kernel that has crashed a GPU would be tried again.
+    _Area(
+        "native",
+        "native kernels",
+        r"(\w+|first-use)(-[0-9a-f]{15,})+(\.[0-9a-f]{15,})?\.(so|cc|cu|log|agreed|partial|cubin|json)",
+    ),
+    _Area("plans", "timed plans", r"[a-z]+-[0-9a-f]{32}\.json"),
+    _Area("data", _PREPARED_DATA, r"[0-9a-f]{32}(\.partial)?"),
+    *(_Area(folder, "temporary files", rf"{TEMPORARY_PREFIX}\w+") for folder in ("data", "sweeps", "doctor")),
+)
 
 
 class Entry(NamedTuple):
@@ -59,8 +76,8 @@ def cache_entries() -> list[Entry]:
     """Lists what the cache holds, the longest unused first."""
     entries = []
     now = time.time()
-    for area, kind, our_names in _AREAS:
-        for path in cache_root().glob(f"{area}/*"):
+    for folder, kind, our_names in _AREAS:
+        for path in cache_root().glob(f"{folder}/*"):
             if not re.fullmatch(our_names, path.name):
                 continue
             with contextlib.suppress(OSError):  # another process has removed it
