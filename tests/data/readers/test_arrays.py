@@ -165,6 +165,21 @@ def test_julia_and_matlab_may_have_the_sequences_on_either_end(tmp_path, name, s
     assert_read(tmp_path / name)
 
 
+@pytest.mark.parametrize("vector_shape", [(1, -1), (-1, 1)])
+def test_every_matlab_vector_may_be_a_row_or_a_column(tmp_path, vector_shape):
+    vectors = {name: LENGTHS.reshape(vector_shape) for name in ("lengths", "y_lengths", "w")}
+    save_matlab(tmp_path / "a.mat", {"x": X, "y": np.ones((40, 6)), **vectors})
+    data = ArraysSpec(type="arrays", sample_weight="w").read_transcribed(tmp_path / "a.mat")
+    for vector in (data.lengths, data.y_lengths, data.weights):
+        assert vector.tolist() == LENGTHS.tolist()
+
+
+def test_the_weights_of_steps_are_turned_with_the_sequences(tmp_path):
+    weights = np.abs(X[..., 0])
+    save_matlab(tmp_path / "a.mat", {"x": X.T, "y": X[..., 1].T, "w": weights.T})
+    np.testing.assert_array_equal(read_arrays(tmp_path / "a.mat", {"weights": "w"}).weights, weights)
+
+
 @pytest.mark.parametrize("save", [save_matlab, save_matlab_hdf5])
 @pytest.mark.parametrize("turned", [False, True])
 def test_matlab_cells_are_sequences_along_the_axis_that_varies(tmp_path, save, turned):

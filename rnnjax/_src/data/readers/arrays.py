@@ -172,7 +172,7 @@ def _load(loaders: Loaders, split: str, names: Mapping[str, str], origin: str) -
 
 def _sequences_first(data: Sequences) -> Sequences:
     """Turns the arrays of MATLAB or Julia, whose sequences may be on the first axis or the last, as y shows."""
-    x, y, lengths = data.x, data.y, data.lengths
+    x, y = data.x, data.y
     if y is not None and y.ndim == 2 and 1 in y.shape and len(x) > 1:
         y = y.ravel()
     if y is not None and y.ndim and x.ndim > 1 and len(y) != len(x):
@@ -181,4 +181,17 @@ def _sequences_first(data: Sequences) -> Sequences:
         if len(y) != len(x):
             y = y.T
     note(f"{data.origin}: x is read as {list(x.shape)}, with the axes sequences, time and features.")
-    return data._replace(x=x, y=y, lengths=None if lengths is None else lengths.ravel())
+    return data._replace(
+        x=x,
+        y=y,
+        lengths=None if data.lengths is None else data.lengths.ravel(),
+        weights=None if data.weights is None else _weights_by_sequence(data.weights, len(x)),
+        y_lengths=None if data.y_lengths is None else data.y_lengths.ravel(),
+    )
+
+
+def _weights_by_sequence(weights: np.ndarray, count: int) -> np.ndarray:
+    """Gives the weights of `count` sequences one axis if they are a row or a column, and else puts sequences first."""
+    if weights.shape in ((1, count), (count, 1)):
+        return weights.ravel()
+    return weights if weights.shape[:1] == (count,) else weights.T
