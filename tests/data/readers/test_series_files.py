@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from rnnjax import DataError
+from rnnjax._src.data.readers.request import Dialect
 from rnnjax._src.data.readers.table import Request, read_table
 from rnnjax._src.data.readers.tsf import read_tsf
 from rnnjax._src.data.readers.ucr import parse_ucr
@@ -75,6 +76,21 @@ def test_arff_rows_are_sequences_or_a_table(written):
     np.testing.assert_array_equal(data.x[..., 0], [[1, 2], [3, np.nan], [np.nan, 6]])
     assert (data.y.tolist(), data.lengths.tolist()) == (["été", "b", ""], [2, 1, 2])
     assert read_table(path, Request()).labels("c", "data.targets").present.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", "city,value\nŁódź,1\nŁódź,2\n"),
+        ("a.jsonl", '{"city": "Łódź", "value": 1}\n'),
+        ("a.arff", "@relation r\n@attribute city {Łódź,b}\n@attribute value real\n@data\nŁódź,1\n"),
+        ("a.tsf", "@attribute city string\n@data\nŁódź:1,2\n"),
+    ],
+)
+def test_every_format_of_text_is_read_in_the_given_encoding(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="cp1250")
+    table = read_table(tmp_path / name, Request(dialect=Dialect(encoding="cp1250")))
+    assert table.frame["city"].iloc[0] == "Łódź"
 
 
 def test_a_relational_attribute_holds_the_channels(written):

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def read_arff(path: Path) -> "pd.DataFrame":
+def read_arff(path: Path, encoding: str | None = None) -> "pd.DataFrame":
     """Returns a column for each attribute. A cell of a relational attribute is an array of records."""
     import pandas as pd
     from scipy.io import arff
 
-    text = read_text(path, DataError).encode("ascii", "xmlcharrefreplace").decode()  # SciPy takes only ASCII
+    text = read_text(path, DataError, encoding=encoding)
+    text = text.encode("ascii", "xmlcharrefreplace").decode()  # SciPy takes only ASCII
     try:
         records, _ = arff.loadarff(io.StringIO(text))
     except Exception as error:  # a damaged file fails in many ways

@@ -19,12 +19,13 @@ _SECONDS = {"weekly": 604_800, "daily": 86_400, "hourly": 3600, "half_hourly": 1
 _SECONDS_IN_UNIT = {"hours": 3600, "minutes": 60, "seconds": 1}
 
 
-def read_tsf(path: Path) -> pd.DataFrame:
+def read_tsf(path: Path, encoding: str | None = None) -> pd.DataFrame:
     """Returns the columns `series_name`, `time` and `value`, and the other attributes of each series."""
     types: dict[str, str] = {}
     frequency = ""
     rows, series = [], []
-    for number, line in enumerate(map(str.strip, read_text(path, DataError).split("\n")), 1):
+    lines = read_text(path, DataError, encoding=encoding).split("\n")
+    for number, line in enumerate(map(str.strip, lines), 1):
         try:
             if line.lower().startswith("@attribute"):
                 _, name, types[name] = line.split()
