@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from rnnjax._src.base.errors import ConfigError
 
 _DESCRIPTORS = "/proc/self/fd"  # Linux has a link here to each open file
-_KEPT_OF_NAME = 32  # in that of a temporary file, which must stay within 255 bytes whatever the name is
+_NAME_CHARACTERS_KEPT = 32  # a temporary file's name begins like its target's, and must stay within 255 bytes
 
 
 def user_path(given: object, argument: str) -> Path:
@@ -26,7 +26,7 @@ def user_path(given: object, argument: str) -> Path:
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Opens a file for writing that takes the place of `path` only once it is whole and on the disk."""
-    temporary = path.with_name(f".{path.name[:_KEPT_OF_NAME]}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = path.with_name(f".{path.name[:_NAME_CHARACTERS_KEPT]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("wb") as file:
             yield file

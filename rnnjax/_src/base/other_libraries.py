@@ -79,7 +79,7 @@ _KEY_ADVICE = {
     "padding": "A convolution is always padded at the start, which keeps it causal, so leave it out.",
     "bias use_bias": "Every layer has its bias, so leave it out.",
     "betas": "Give them as optimizer.b1 and optimizer.b2.",
-    "metrics": "Each task reports its own metrics, so leave it out.",
+    "metrics": "Each task reports its own metrics, so leave it out. One that you have registered goes in task.metrics.",
 }
 
 _VALUES = {

@@ -27,7 +27,7 @@ EXPANSION_FREE_BYTES = 64 * 2**20  # up to this size, a file may have expanded a
 _CHUNK_BYTES = 2**16
 # The forms of Unicode. Of those that fit a file, the one with the lowest number is taken.
 _ENCODINGS = {"utf_8": 0, "utf_32": 1, "utf_16": 2, "utf_16_le": 3, "utf_16_be": 3}
-_USUAL = "UTF-8, UTF-16 or Windows-1252"
+_USUAL_ENCODINGS = "UTF-8, UTF-16 or Windows-1252"
 _STRAY_BYTES = re.compile(r"[\udc80-\udcff]+")  # as the error handler "surrogateescape" leaves them
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
 
@@ -131,7 +131,7 @@ def _choose_encoding(path: Path, line: int, sample: bytes, error_type: type[Exce
     encoding = None if data_format(sample) else _encoding_of(sample)  # a small binary file may be valid UTF-16
     if encoding is None and not any_bytes:
         line += re.split(rb"[\x80-\xff]", sample, maxsplit=1)[0].count(b"\n")
-        raise _undecodable(path, line, _USUAL, error_type)
+        raise _undecodable(path, line, _USUAL_ENCODINGS, error_type)
     return encoding or "utf_8"
 
 
@@ -147,10 +147,11 @@ def _with_windows_bytes(path: Path, error_type: type[Exception], texts: Iterator
             # A wrong guess is refused, and not only noted: no Western word has four accented letters in a row.
             absurd = re.search(r"\0|[\udc80-\udcff]{4}", before + text)
             if absurd:
-                raise _undecodable(path, line + text.count("\n", 0, absurd.end() - len(before)), _USUAL, error_type)
+                line += text.count("\n", 0, absurd.end() - len(before))
+                raise _undecodable(path, line, _USUAL_ENCODINGS, error_type)
             if not is_noted:
-                place = f"{path}:{line + text.count(chr(10), 0, first.start())}"
-                note(f"{place}: this is not UTF-8, so it is read as Windows-1252. {_remedy(error_type)}")
+                stray_line = line + text.count("\n", 0, first.start())
+                note(f"{path}:{stray_line}: this is not UTF-8, so it is read as Windows-1252. {_remedy(error_type)}")
                 is_noted = True
             yield _STRAY_BYTES.sub(lambda found: found[0].translate(_WINDOWS_1252), text)
         line += text.count("\n")
@@ -160,19 +161,19 @@ def _with_windows_bytes(path: Path, error_type: type[Exception], texts: Iterator
 def _decoded(path: Path, error_type: type[Exception], encoding: str | None, any_bytes: bool) -> Iterator[str]:
     """Yields the text of a file. Its encoding is judged where it stops being ASCII, however far in that is."""
     chunks: Iterator[bytes] = byte_chunks(path, error_type)
-    done = 0  # chunks of ASCII
+    ascii_chunks = 0
     line = 1
     may_be_windows = False
     if encoding is None:
         for chunk in chunks:
-            if not chunk.isascii() or (not done and b"\0" in chunk):
+            if not chunk.isascii() or (not ascii_chunks and b"\0" in chunk):
                 sample = chunk + next(chunks, b"")
-                line = _line_after(path, done)
+                line = _line_after(path, ascii_chunks)
                 encoding = _choose_encoding(path, line, sample, error_type, any_bytes)
                 may_be_windows = encoding == "utf_8" and not any_bytes
                 chunks = itertools.chain([sample], chunks)
                 break
-            done += 1
+            ascii_chunks += 1
             yield chunk.decode("ascii")
         else:
             return
@@ -182,7 +183,7 @@ def _decoded(path: Path, error_type: type[Exception], encoding: str | None, any_
     if may_be_windows:
         texts = _with_windows_bytes(path, error_type, texts, line)
     try:
-        for number, text in enumerate(texts, done):
+        for number, text in enumerate(texts, ascii_chunks):
             line += text.count("\n")
             yield text if number else text.removeprefix("\ufeff")
     except UnicodeError as error:

@@ -25,7 +25,7 @@ KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a valu
 MAX_REPEATED = 100_000  # values; aliases and merge keys can make a short file expand without bound
 MAX_DEPTH = 50
 MAX_CHARACTERS = 2**18
-_CHARACTERS_A_VALUE = 100  # a long text counts as several values
+_CHARACTERS_PER_VALUE = 100  # a long text counts as several values
 
 
 class _OverLimit(Exception):
@@ -65,7 +65,7 @@ class _LimitedComposer(Composer):
         self._nesting -= 1
         self._values += 1
         if isinstance(node, ScalarNode):
-            self._values += len(node.value) // _CHARACTERS_A_VALUE
+            self._values += len(node.value) // _CHARACTERS_PER_VALUE
         if node.anchor is not None:
             self._values_of[id(node)] = self._values - values_before
         return node

@@ -23,14 +23,7 @@ from rnnjax._src.data.readers.files import files_of, is_path
 from rnnjax._src.data.readers.images import SUFFIXES
 from rnnjax._src.data.readers.python_arrays import as_array
 from rnnjax._src.data.schema import Picture, Scaler, Schema, TargetLayout, TargetSpec
-from rnnjax._src.data.source import (
-    SOURCES,
-    Dataset,
-    Query,
-    one_per_example,
-    require_examples,
-    row_query,
-)
+from rnnjax._src.data.source import SOURCES, Dataset, Query, one_per_example, require_examples, row_query
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,13 +100,13 @@ class ImagesSpec(ImageDecoder):
         return _examples_of(stored.arrays, schema, labels)
 
     def query(self, schema: Schema, target_spec: TargetSpec, source: object, names: list[str]) -> Query:
-        as_array = one_per_example(schema, names)
+        to_array = one_per_example(schema, names)
         if not is_path(source):
-            return row_query(_examples_of(_arrays_of_pixels(source, schema), schema, labels=None), names, as_array)
+            return row_query(_examples_of(_arrays_of_pixels(source, schema), schema, labels=None), names, to_array)
         files = _image_files(source)
         stored = self.decode(source, files, schema.picture, keep=False)
         examples = _examples_of(stored.arrays, schema, labels=None)
-        return row_query(examples, names, as_array, file=[str(files[number]) for number in examples.starts])
+        return row_query(examples, names, to_array, file=[str(files[number]) for number in examples.starts])
 
     def _fit_schema(self, stored: Prepared, labels: _Labels, train: Int[np.ndarray, " images"]) -> Schema:
         """Fits the classes, and one mean and deviation for each channel, on the images numbered in `train`."""

@@ -38,12 +38,13 @@ def read_labels(
         raise DataError(f"{origin}: y holds {y.dtype}, but labels must be numbers or text.")
 
     present = valid & np.isfinite(y)
-    if classes is None:  # beside other negative labels, or in a set like -100, 0 and 100, it is a level of a scale
-        found = np.unique(y[present])
-        is_class = (found < 0).sum() > 1 or (-IGNORED in found and -IGNORED - 1 not in found)
-    else:
-        is_class = IGNORED in classes
-    return y, present & ((y != IGNORED) | is_class)
+    ignored_is_class = _is_a_scale(np.unique(y[present])) if classes is None else IGNORED in classes
+    return y, present & ((y != IGNORED) | ignored_is_class)
+
+
+def _is_a_scale(distinct: Shaped[np.ndarray, " labels"]) -> bool:
+    """Tells whether -100 would be a level among these labels: beside other negative ones, or as in -100, 0 and 100."""
+    return bool((distinct < 0).sum() > 1) or (100 in distinct and 99 not in distinct)
 
 
 def require_binary(values: np.ndarray, present: Bool[np.ndarray, "..."], place: str) -> None:

@@ -345,13 +345,16 @@ class Schema(Spec):
     """The user's arrays, by name."""
 
     def as_fingerprinted(self) -> dict[str, object]:
-        """Returns the fields that the fingerprint of text data covers, which must stay those of the first release."""
+        """Returns the fields that the fingerprint of text data covers.
+
+        Stored runs are resumed by that fingerprint, so a new field must be excluded here.
+        """
         ranges = {"low", "high"}
         of_tagged_text = ("input_columns", "target_column", "column_vocabularies", "alphabet", "commonest_tags")
         of_tables = ("blanks", "timetable", "time_zone", "embedded", "long_season", "series_count", "window")
-        later = dict.fromkeys(("arrays", *of_tables, *of_tagged_text), True)
+        excluded = dict.fromkeys(("arrays", *of_tables, *of_tagged_text), True)
         return self.model_dump(
-            exclude=later | {"input_scaler": ranges, "target_scaler": ranges, "target_moments": ranges}
+            exclude=excluded | {"input_scaler": ranges, "target_scaler": ranges, "target_moments": ranges}
         )
 
     @property
@@ -369,7 +372,7 @@ class Schema(Spec):
 
     @property
     def knows_ranges(self) -> bool:
-        """Tells whether the training range of every numeric input is stored, as the first release did not."""
+        """Tells whether the training range of every numeric input is known. Some stored runs lack it."""
         return bool(self.input_scaler.low)
 
     @property

@@ -73,8 +73,8 @@ class Delimited:
             rows = [grid.fit_prose(row, self.layout.width, self.delimiter) for row in rows]
         self.sample = [row for row in rows if len(row) == self.layout.width]
         self._types: dict[int, pa.DataType] = {}  # of the columns that are not held as text, by position
-        self._misfits: set[int] = set()
-        self._fractions_are_clear = False
+        self._misfits: set[int] = set()  # the columns among those that turned out not to have their type
+        self._fractions_are_clear = False  # whether a number like 1.250 can only be a fraction
         self._decimal: str | None = None
 
     def _blocks(self, size: int) -> Iterator[str]:
@@ -146,7 +146,7 @@ class Delimited:
         columns = [[cell for cell in cells if cell not in GAPS] for cells in zip(*rows, strict=True)]
         numeric = [cell for cells in itertools.compress(columns, self.layout.kinds == grid.NUMBER) for cell in cells]
         valid = Numerals.of(pa.array(numeric, pa.string()), []).valid
-        shown = [mark for mark, other in (".,", ",.") if (valid[mark] & ~valid[other]).any()]
+        shown = [mark for mark, other in ((".", ","), (",", ".")) if (valid[mark] & ~valid[other]).any()]
         self._decimal = self._dialect.decimal or (shown[0] if len(shown) == 1 else None)
         self._fractions_are_clear = bool(self._decimal) or (not shown and self.delimiter == ",")
 

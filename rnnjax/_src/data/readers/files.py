@@ -1,4 +1,4 @@
-"""Finds a user's files, and reads text files of any size a block at a time."""
+"""Tells paths from Python data, finds a user's files, and reads running text of any size a block at a time."""
 
 import difflib
 import glob

@@ -18,9 +18,10 @@ _REMARKS_NEAR_DATA = 3  # a remark further above the data is a header only if it
 
 def _named_row(rows: Sequence[Row], wanted: Collection[str], prose: Prose) -> int | None:
     """Returns the first of the top rows of prose that has the wanted names, or else some of the usual ones."""
+    fewest_cells = 2 if prose.has_targets else 1
     for index, row in enumerate(rows[: grid.TOP_TEXTS if prose.has_targets else 1]):  # no text to predict is a title
-        is_named = count_wanted(row, wanted or prose.usual_names) >= (len(wanted) or min(len(row), 2))
-        if is_named and len(row) > prose.has_targets:
+        names_needed = len(wanted) or min(len(row), 2)
+        if count_wanted(row, wanted or prose.usual_names) >= names_needed and len(row) >= fewest_cells:
             return index
     if wanted and prose.has_targets:  # a name implies a header, in which it is then reported as missing
         return 0
@@ -59,6 +60,11 @@ def _prose_layout(rows: Sequence[Row], wanted: Collection[str], prose: Prose, de
     return FileLayout(names=names, kinds=kinds, first_row=header + 1, header_rows=[header])
 
 
+def _emptied(rows: Sequence[Row], positions: Collection[int]) -> list[Row]:
+    """Returns the rows with an empty one at each of these positions, so that the others keep theirs."""
+    return [[] if index in positions else row for index, row in enumerate(rows)]
+
+
 def _layout_among_remarks(rows: Sequence[Row], wanted: Collection[str], delimiter: str) -> FileLayout:
     """Looks for a header in the other rows first, and then in the remarks that have a name for each column."""
     width = grid.usual_width(rows)
@@ -67,7 +73,7 @@ def _layout_among_remarks(rows: Sequence[Row], wanted: Collection[str], delimite
         for index, row in enumerate(rows)
         if row and grid.is_comment(row) and (len(row) != width or delimiter.join(row)[1:2] in " #")
     }
-    plain = table_layout([[] if index in remarks else row for index, row in enumerate(rows)], wanted)
+    plain = table_layout(_emptied(rows, remarks), wanted)
     above = sorted(index for index in remarks if index < plain.first_row)
     names = [name for name in wanted if not name.isdecimal()]  # a column's number in a remark is chance
     for index in above:
@@ -78,7 +84,7 @@ def _layout_among_remarks(rows: Sequence[Row], wanted: Collection[str], delimite
             remarks.remove(index)
     if remarks.issuperset(above):
         return plain
-    commented = table_layout([[] if index in remarks else row for index, row in enumerate(rows)], wanted)
+    commented = table_layout(_emptied(rows, remarks), wanted)
     if plain.names is None or count_wanted(commented.names or (), wanted) > count_wanted(plain.names, wanted):
         return commented
     return plain

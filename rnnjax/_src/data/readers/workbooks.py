@@ -6,13 +6,13 @@ import itertools
 import json
 import operator
 import re
-import warnings
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
 
 from rnnjax._src.base.errors import DataError, suggest
 from rnnjax._src.base.log import note
+from rnnjax._src.base.process import ignored_warnings
 from rnnjax._src.base.text_files import require_modest_expansion
 from rnnjax._src.data.readers.grid import NumberedRow, require_modest_size
 from rnnjax._src.data.readers.headers import count_wanted
@@ -34,6 +34,7 @@ def cell_text(value: object) -> str:
 
 
 def is_workbook(path: Path) -> bool:
+    """Tells by its content whether a file is an Excel workbook, which is a zip archive with a folder `xl`."""
     with (
         contextlib.suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
         zipfile.ZipFile(path) as file,
@@ -50,7 +51,7 @@ def _read_sheets(path: Path, only: str | None) -> dict[str, Sheet]:
         unpacked = sum(member.file_size for member in archive.infolist())
     require_modest_expansion(path, unpacked, path.stat().st_size, DataError)
     sheets: dict[str, Sheet] = {}
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file, ignored_warnings():
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             sheets[sheet.title] = {}
             if only not in (None, sheet.title):
