@@ -1,6 +1,6 @@
 """Explains the derivatives that a kernel with a backward pass of its own does not have.
 
-Each function here is the identity. It stands in front of a kernel, so JAX meets it before it fails on the kernel.
+`reverse_mode_only` is the identity. It stands in front of a kernel, so JAX meets it before it fails on the kernel.
 """
 
 from typing import NoReturn, TypeVar
@@ -58,15 +58,6 @@ def reverse_mode_only(tree: Tree) -> Tree:
         return _in_reverse_mode(array)
 
     return jax.tree.map(guarded, tree)
-
-
-@jax.custom_jvp
-def not_differentiated(tree: Tree) -> Tree:
-    """Returns the operands of a native call. Such a call is only ever differentiated for a second derivative."""
-    return tree
-
-
-not_differentiated.defjvp(refuse_second_derivative)
 
 
 def is_moved(tangent: Array | SymbolicZero) -> bool:
