@@ -63,28 +63,47 @@ def scan(
         return jax.lax.scan(f, init, xs, length, reverse, unroll)
     init, xs = jax.tree.map(jnp.asarray, (init, xs))
 
-    platforms = {"persistent": driver.platform(), "fused": "cpu"}
-    available = [name for name, platform in platforms.items() if platform == default_platform()]
-    if kernel in _HARDWARE and kernel not in available:
-        raise ConfigError(f"scan: kernel {kernel!r} cannot run here: it needs {_HARDWARE[kernel]}. Use 'auto'.")
+    native = _native_kernel(kernel)
     if kernel == "auto" and _features(init) < _FEWEST_FEATURES:
         return jax.lax.scan(f, init, xs, length, reverse, unroll)
-    if kernel in available or (kernel == "auto" and available):
-        by_name = kernel != "auto"
-        options = ScanOptions(time, time_axis=0, reverse=bool(reverse), only_native=by_name)
-        on_cpu = (kernel if by_name else available[0]) == "fused"
-        try:
-            if on_cpu:
-                return native_scan(f, init, xs, None, options)
-            return device_scan(f, init, xs, None, options, cards.present_card())
-        except TooManyRowsError:
-            pass
-        except (UnsupportedError, BuildError) as error:
-            if by_name:
-                raise ConfigError(f"scan: kernel {kernel!r} cannot run this step, since {error}. Use 'auto'.") from None
-            if isinstance(error, UnsupportedError) or not on_cpu:  # a CPU's missing compiler has been noted already
-                note_fallback(f"rnnjax.scan cannot compile this step, since {error}")
+    if native is not None:
+        options = ScanOptions(time, time_axis=0, reverse=bool(reverse), only_native=kernel != "auto")
+        results = _scan_natively(native, f, init, xs, options)
+        if results is not None:
+            return results
     return portable_scan(f, init, xs, time=time, reverse=reverse, unroll=unroll)
+
+
+def _native_kernel(kernel: str) -> str | None:
+    """Returns the native kernel that a name stands for on this platform, or None if the loop is left to JAX."""
+    platforms = {"persistent": driver.platform(), "fused": "cpu"}
+    available = [name for name, platform in platforms.items() if platform == default_platform()]
+    if kernel == "auto" and available:
+        return available[0]
+    if kernel in available:
+        return kernel
+    if kernel in _HARDWARE:
+        raise ConfigError(f"scan: kernel {kernel!r} cannot run here: it needs {_HARDWARE[kernel]}. Use 'auto'.")
+    return None
+
+
+def _scan_natively(
+    kernel: str, step: Step, carry: PyTree[Array], xs: PyTree[Array], options: ScanOptions
+) -> tuple[PyTree[Array], PyTree[Array]] | None:
+    """Scans with a native kernel. If that cannot run the step, returns None, or raises if it was asked for by name."""
+    on_cpu = kernel == "fused"
+    try:
+        if on_cpu:
+            return native_scan(step, carry, xs, None, options)
+        return device_scan(step, carry, xs, None, options, cards.present_card())
+    except TooManyRowsError:  # JAX's loop is the faster one here, so there is nothing to say
+        return None
+    except (UnsupportedError, BuildError) as error:
+        if options.only_native:
+            raise ConfigError(f"scan: kernel {kernel!r} cannot run this step, since {error}. Use 'auto'.") from None
+        if isinstance(error, UnsupportedError) or not on_cpu:  # a CPU's missing compiler has been noted already
+            note_fallback(f"rnnjax.scan cannot compile this step, since {error}")
+        return None
 
 
 def _steps(xs: PyTree[Array], length: int | None) -> int | None:

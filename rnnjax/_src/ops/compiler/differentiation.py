@@ -7,7 +7,7 @@ the product's. A matrix's gradient is then an outer product, which a kernel can 
 import collections
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jaxtyping import Array
 
-from rnnjax._src.ops.compiler.float_step import Arguments, FloatStep, float_types
+from rnnjax._src.ops.compiler.float_step import Arguments, FloatStep, Leaf, float_types
 from rnnjax._src.ops.compiler.graph import Flow, Graph, Piece, Pieces, Read, Source, State, ancestors
 from rnnjax._src.ops.compiler.jaxprs import CUSTOM_CALLS, PLAIN_CALLS, UnsupportedError, following, needed_for, trace
 from rnnjax._src.ops.compiler.lowering import Lowered, is_zero, lower, require_known
@@ -26,16 +26,16 @@ from rnnjax._src.ops.placement import vary_together
 _MOST_RECUTS = 3
 
 
-class _Results(NamedTuple):
+class _Results(NamedTuple, Generic[Leaf]):
     """What a step and its derivative give. `operands` and `d_products` have an entry for each matrix."""
 
-    carry: list
-    outputs: list
-    operands: list
-    d_products: list
-    d_constants: list  # of the trained ones
-    d_carry: list
-    d_inputs: list
+    carry: list[Leaf]
+    outputs: list[Leaf]
+    operands: list[Leaf]
+    d_products: list[Leaf]
+    d_constants: list[Leaf]  # of the trained ones
+    d_carry: list[Leaf]
+    d_inputs: list[Leaf]
 
 
 class Passes(NamedTuple):
@@ -49,7 +49,10 @@ class Passes(NamedTuple):
     inputs: list[Tensor]
 
 
-def _with_derivative(step: FloatStep, arguments: Arguments, cotangents: tuple[list[Array], list[Array]]) -> _Results:
+def _with_derivative(
+    step: FloatStep, arguments: Arguments, cotangents: tuple[list[Array], list[Array]]
+) -> _Results[Array]:
+    """Takes a step and pulls the cotangents back through it. The taps are the zeros that are added to the products."""
     trained = [number for number, is_trained in enumerate(step.trained) if is_trained]
 
     def tapped(
@@ -99,6 +102,7 @@ def treats_rows_alike(step: FloatStep, rows: int) -> bool:
 
 
 def _cuts_if_reads_overlap(passes: Passes) -> dict[Hashable, set[int]] | None:
+    """Returns the borders of all reads of each source, or None if no border lies inside another read."""
     reads = [node for node in ancestors([*passes.forward.nodes(), *passes.backward.nodes()]) if isinstance(node, Read)]
     cuts: dict[Hashable, set[int]] = collections.defaultdict(set)
     for read in reads:
@@ -154,6 +158,7 @@ class _Lowerer:
                 raise UnsupportedError(f"a result of its step {refusal}") from None
 
     def _constants_with_rows(self, error: VariesByRowError) -> set[int]:
+        """Returns the indices of the constants behind the error that can be taken to have a row for each example."""
         sources = [node.source for node in ancestors(error.nodes) if isinstance(node, Read)]
         constants = {source.index for source in sources if isinstance(source, Tensor) and source.role is Role.CONSTANT}
         found = {index for index in constants if self._has_rows(self._step.types.constants[index])}
@@ -162,7 +167,7 @@ class _Lowerer:
         return found
 
     def _tensors(self, role: Role, types: Sequence[ShapedArray]) -> list[Tensor]:
-        """Returns the tensors for arrays that have rows, or, for an input that has none, is repeated for each."""
+        """Returns a tensor for each array, as wide as one row of it. An input without rows is whole in every row."""
         widths = [like.size // self._batch if self._has_rows(like) else like.size for like in types]
         return [Tensor(role, index, width) for index, width in enumerate(widths)]
 
@@ -185,28 +190,8 @@ class _Lowerer:
         lasts = self._tensors(Role.LAST_STATE, types.carry)
         states = list(map(State, firsts, lasts))
         d_states = [State(last.gradient(), first.gradient()) for first, last in states]
-
-        def argument(source: Source, like: ShapedArray) -> Symbolic:
-            is_shared = isinstance(source, Tensor) and source.role is Role.CONSTANT
-            if is_shared or not self._has_rows(like) or self._batch == 1:
-                return Symbolic(space.of_source(source, like.size).reshape(like.shape))
-            row = space.of_source(source, like.size // self._batch).reshape(like.shape[1:])
-            return Symbolic(np.broadcast_to(row, like.shape), batch_axis=0)
-
-        sources: list[Source] = [*constants, *states, *inputs, *d_states, *(output.gradient() for output in outputs)]
-        likes = [*types.constants, *types.carry, *types.inputs, *types.carry, *self._output_types]
-        arguments: list[Lowered] = [*matrices, *map(argument, sources, likes)]
-        lowered = iter(lower(space, self._function, arguments, self._forward_values, self._from_outputs_alone))
-        counts = (
-            len(states),
-            len(outputs),
-            len(matrices),
-            len(matrices),
-            sum(self._step.trained),
-            len(states),
-            len(inputs),
-        )
-        results = _Results._make(list(itertools.islice(lowered, count)) for count in counts)
+        d_outputs = [output.gradient() for output in outputs]
+        results = self._evaluate(space, matrices, [*constants, *states, *inputs, *d_states, *d_outputs])
 
         def vector(array: Symbolic, has_rows: bool = True) -> Pieces:
             return space.pieces(space.one_row(array, 0) if has_rows else array.addresses)
@@ -217,12 +202,12 @@ class _Lowerer:
             sums={},
             outer_products={},
         )
-        backward = Flow(dict(zip(d_states, map(vector, results.d_carry), strict=True)), {}, {}, {})
+        next_d_states = dict(zip(d_states, map(vector, results.d_carry), strict=True))
+        backward = Flow(states=next_d_states, outputs={}, sums={}, outer_products={})
         for tensor, like, gradient in zip(inputs, types.inputs, results.d_inputs, strict=True):
             backward.outputs[tensor.gradient()] = vector(gradient, self._has_rows(like))
-        for tensor, gradient in zip(
-            itertools.compress(constants, self._step.trained), results.d_constants, strict=True
-        ):
+        trained = itertools.compress(constants, self._step.trained)
+        for tensor, gradient in zip(trained, results.d_constants, strict=True):
             if tensor.role is Role.CONSTANT:
                 backward.sums[tensor.gradient()] = vector(gradient, has_rows=False)
             else:
@@ -230,6 +215,26 @@ class _Lowerer:
         for matrix, operand, d_product in zip(matrices, results.operands, results.d_products, strict=True):
             _add_outer_products(space, backward, matrix, operand, d_product)
         return Passes(space.graph, forward, backward, matrices, constants, inputs)
+
+    def _evaluate(
+        self, space: AddressSpace, matrices: Sequence[Tensor], sources: Sequence[Source]
+    ) -> _Results[Symbolic]:
+        """Evaluates the step and its derivative symbolically. `sources` are all other arguments, in their order."""
+        types = self._step.types
+        likes = [*types.constants, *types.carry, *types.inputs, *types.carry, *self._output_types]
+        arrays = [self._argument(space, source, like) for source, like in zip(sources, likes, strict=True)]
+        arguments: list[Lowered] = [*matrices, *arrays]
+        lowered = lower(space, self._function, arguments, self._forward_values, self._from_outputs_alone)
+        results: _Results[Symbolic] = jax.tree.unflatten(self._function.structure, lowered)
+        return results
+
+    def _argument(self, space: AddressSpace, source: Source, like: ShapedArray) -> Symbolic:
+        """Returns the symbolic array that reads a source."""
+        is_shared = isinstance(source, Tensor) and source.role is Role.CONSTANT
+        if is_shared or not self._has_rows(like) or self._batch == 1:
+            return Symbolic(space.of_source(source, like.size).reshape(like.shape))
+        row = space.of_source(source, like.size // self._batch).reshape(like.shape[1:])
+        return Symbolic(np.broadcast_to(row, like.shape), batch_axis=0)
 
 
 def _sum_over_time(space: AddressSpace, backward: Flow, gradient: Tensor, terms: Pieces) -> None:
@@ -260,8 +265,8 @@ def _add_outer_products(
 
 def _why_no_rows(step: FloatStep, like: ShapedArray, batch: int) -> str:
     shape = list(like.shape)
+    results = (*step.body.new_carry, *step.body.outputs)
     for equation in step.body.equations:
-        results = (*step.body.new_carry, *step.body.outputs)
         if any(value in results and value.aval.shape == like.shape for value in equation.outputs):
             return (
                 f"{equation.describe()} gives a result of shape {shape}, which does not lead with the batch of {batch}"

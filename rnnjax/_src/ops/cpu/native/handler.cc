@@ -167,7 +167,7 @@ extern "C" Int rnnjax_prepare_steps(const Int* table, float* const* arrays, char
 
 extern "C" void rnnjax_take_step(Stepper* stepper) { stepper->take_step(); }
 
-// Returns whether the raw values were ordinary, and the step was taken.
+// Returns whether the step was taken, which it is unless a raw value is NaN or out of its range.
 extern "C" int rnnjax_scale_and_take_step(Stepper* stepper, const Scaling* scaling) {
   if (!scaling->apply()) return false;
   stepper->take_step();
