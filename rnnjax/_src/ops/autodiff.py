@@ -1,4 +1,4 @@
-"""The definition: `lax.scan` over a cell's step, differentiated by JAX. It runs any cell, in forward mode too."""
+"""The kernel that defines all others: `lax.scan` over a cell's step, differentiated by JAX in either mode."""
 
 import functools
 

@@ -86,14 +86,14 @@ def _native_jvp(
 
     results, saved = _differentiated_as(forward_and_save, plain_forward)(*primals)
     residuals, structure = jax.tree.flatten((results, primals[0], saved))
-    at = _Linearization(passes, definition, structure, moved=jax.tree.map(is_moved, tangents[0]))
+    derivative = _Linearization(passes, definition, structure, moved=jax.tree.map(is_moved, tangents[0]))
     linear = _Linear(
         residuals=len(residuals),
         results=len(jax.tree.leaves(results)),
-        push_forward=at.push_forward,
-        pull_back=_differentiated_as(at.native_pull_back, at.plain_pull_back),
+        push_forward=derivative.push_forward,
+        pull_back=_differentiated_as(derivative.native_pull_back, derivative.plain_pull_back),
     )
-    result_tangents = _linear_p.bind(*residuals, *at.moved_among(tangents[0]), linear=linear)
+    result_tangents = _linear_p.bind(*residuals, *derivative.moved_among(tangents[0]), linear=linear)
     return results, jax.tree.unflatten(jax.tree.structure(results), result_tangents)
 
 
@@ -137,7 +137,7 @@ class _Linearization:
 
         def function(*values: Array) -> list[Array]:
             given = iter(values)
-            merged = jax.tree.map(lambda fixed, is_moved: next(given) if is_moved else fixed, operands, self.moved)
+            merged = jax.tree.map(lambda fixed, moved: next(given) if moved else fixed, operands, self.moved)
             return jax.tree.leaves(self.definition(merged, refuse))
 
         return function
@@ -176,7 +176,8 @@ def _transpose(cotangents: Sequence[Array | ad.Zero], *operands: Array, linear: 
     nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     gradients = linear.pull_back(list(operands[: linear.residuals]), nonzero)
     pairs = zip(gradients, operands[linear.residuals :], strict=True)
-    return [None] * linear.residuals + [gradient if ad.is_undefined_primal(of) else None for gradient, of in pairs]
+    by_tangent = [gradient if ad.is_undefined_primal(tangent) else None for gradient, tangent in pairs]
+    return [*[None] * linear.residuals, *by_tangent]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], linear: _Linear) -> tuple[list[Array], list[Array]]:
@@ -187,13 +188,13 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array], linear: _Linear) -
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linear) -> tuple[list[Array], list[int]]:
     """Maps the linear map and its transpose, so that a vmapped model keeps its native gradient."""
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    moved = []
+    leading = []  # the operands, with any mapped axis in front
     for index, (operand, axis) in enumerate(zip(operands, axes, strict=True)):
         if axis is not None:
             operand = jnp.moveaxis(operand, axis, 0)
-        elif index < linear.results:
+        elif index < linear.results:  # these give the results their types, and every result is mapped
             operand = jnp.broadcast_to(operand, (size, *operand.shape))
-        moved.append(operand)
+        leading.append(operand)
     new_axes = [None if axis is None and index >= linear.results else 0 for index, axis in enumerate(axes)]
     residual_axes = new_axes[: linear.residuals]
     tangent_axes = new_axes[linear.residuals :]
@@ -207,7 +208,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linea
         return [gradient.sum(0) if axis is None else gradient for gradient, axis in pairs]
 
     mapped = dataclasses.replace(linear, push_forward=push_forward, pull_back=pull_back)
-    return _linear_p.bind(*moved, linear=mapped), [0] * linear.results
+    return _linear_p.bind(*leading, linear=mapped), [0] * linear.results
 
 
 _linear_p = Primitive("native_tangent")

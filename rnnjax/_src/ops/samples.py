@@ -104,7 +104,7 @@ class _Sampler:
             return self._known_weights(layer)
 
         def draw(like: jax.ShapeDtypeStruct) -> np.ndarray:
-            depth = like.shape[-2] if like.ndim > 1 else 4
+            depth = like.shape[-2] if like.ndim > 1 else 4  # a vector, such as a bias, gets a scale of a half
             return self._normal(*like.shape, scale=depth**-0.5)
 
         return jax.tree.map(draw, self._problem.types.weights()[layer][0])

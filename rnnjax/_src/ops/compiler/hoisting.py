@@ -73,7 +73,7 @@ class TracedStep:
         return "it does not return a pair that starts with a carry of the same shapes and types as it was given"
 
     def only_output(self, index: int) -> "TracedStep":
-        """Returns a step without a carry as if it had only one of its outputs."""
+        """Returns the step with only one of its outputs, and only the equations for that. It must have no carry."""
         narrowed = copy.copy(self)
         outputs = [self.function.outputs[index]]
         narrowed.function = self.function._replace(
@@ -170,8 +170,8 @@ class Hoisted(NamedTuple):
 def split(step: TracedStep, may_stay: Callable[[Equation], bool]) -> Body:
     """Returns the body of the loop.
 
-    Constants are always hoisted. An equation on the input alone is hoisted unless `may_stay` wants to keep it, and then
-    so is all that it reads. A broadcast stays in any case, since it is free in the loop and would be large outside.
+    Constants are always hoisted. An equation on the input alone stays if `may_stay` picks it and no hoisted equation
+    reads its result. A broadcast stays in any case, since it is free in the loop and would be large outside.
     """
     function = step.function
     hoisted = _hoisted_equations(step, may_stay)
@@ -232,14 +232,14 @@ def _hoisted_equations(step: TracedStep, may_stay: Callable[[Equation], bool]) -
 
 def _trained_constants(function: Function) -> frozenset[Value]:
     """Finds the values that follow from an array of floats that the step closes over, by way of no `stop_gradient`."""
-    trained = {value for value in function.closed_over if is_inexact(value)}
+    trained = {value for value in function.closed_over if _is_inexact(value)}
     for equation in function.equations:
         if equation.name != "stop_gradient" and not trained.isdisjoint(equation.inputs):
-            trained.update(filter(is_inexact, equation.outputs))
+            trained.update(filter(_is_inexact, equation.outputs))
     return frozenset(trained)
 
 
-def is_inexact(value: Value) -> bool:
+def _is_inexact(value: Value) -> bool:
     """Says whether a value is of real or complex floats, and so can have a gradient."""
     return jnp.issubdtype(value.aval.dtype, jnp.inexact)
 

@@ -36,7 +36,7 @@ _KNOWN = {
     "convert_element_type",
     "dot_general",
 }
-# A gradient that has been summed over the batch may only go through these, which a sum can be put off past.
+# A gradient that has been summed over the batch may only go through these, since the sum can as well come after them.
 _LINEAR = ("add", "add_any", "sub", "neg", "mul", "div", "select_n", "convert_element_type")
 _NOT_COMPILED = "is not an operation that is compiled"
 
@@ -58,7 +58,7 @@ def is_lowered(equation: Equation) -> bool:
 
 
 def require_known(equations: Sequence[Equation]) -> None:
-    """Refuses a step for an operation that it has itself, since its derivative would fail at a less familiar one."""
+    """Refuses a step with an unknown operation. Left to its derivative, the error would name a less familiar one."""
     for equation in equations:
         if not _is_known(equation.source):
             raise UnsupportedError(f"{equation.describe()} {_NOT_COMPILED}")

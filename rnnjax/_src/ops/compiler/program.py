@@ -49,7 +49,7 @@ class Tensor:
 
 
 class Later(NamedTuple):
-    """An output at the next step in the order of travel, and after a row's last step `beyond`.
+    """Stands for `tensor` at the next step in the order of travel, or for `beyond` where a row has no next step.
 
     This is how the backward pass finds a state that is also an output, without its being saved.
     """
@@ -110,7 +110,7 @@ class Load(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """Gives a number. With an `index`, it comes from the program's `numbers`, so the code does not depend on it."""
+    """Gives a number. With `index_in_numbers` it is read from the program's `numbers`, and is not in the code."""
 
     result: int
     value: float

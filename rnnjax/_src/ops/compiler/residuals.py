@@ -106,13 +106,14 @@ def _readable_from_outputs(graph: Graph, forward: Flow, nodes: Sequence[Node]) -
     return reads
 
 
-def _is_gone(node: Node) -> bool:
+def _is_transient(node: Node) -> bool:
     """Says whether a node exists only while the forward pass is at its step."""
     return isinstance(node, Read) and isinstance(node.source, Product | State)
 
 
 def _is_costly(node: Node) -> bool:
-    return isinstance(node, Apply) or _is_gone(node)
+    """Says whether the backward pass can have a node only if it is saved or computed again."""
+    return isinstance(node, Apply) or _is_transient(node)
 
 
 _Vertex = tuple[Node | None, str]
@@ -133,10 +134,11 @@ def _minimum_cut(needed: Sequence[Node], at_hand: Collection[Node]) -> set[Node]
         return node in at_hand or not _is_costly(node)
 
     # A node is an edge from its "in" to its "out", and cutting that edge means saving the node.
-    nodes = [node for node in ancestors(needed, stop=lambda node: is_free(node) or _is_gone(node)) if not is_free(node)]
+    reached = ancestors(needed, stop=lambda node: is_free(node) or _is_transient(node))
+    nodes = [node for node in reached if not is_free(node)]
     for node in nodes:
         connect((node, "in"), (node, "out"), node.width)
-        if _is_gone(node):
+        if _is_transient(node):
             connect(_SOURCE, (node, "in"), math.inf)
         else:
             for operand in operands_of(node):

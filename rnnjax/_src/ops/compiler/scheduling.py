@@ -34,7 +34,7 @@ def _products_among(nodes: list[Node]) -> list[Product]:
 
 
 class _Scheduler:
-    """Does everything as early as it can be done, but for filling an operand, which waits for its matmul's section."""
+    """Plans all work as early as it can be done. Only the filling of an operand waits for its matmul's section."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
@@ -157,4 +157,11 @@ def _finish(sections: dict[Section, list[Phase]], numbers: list[float]) -> Progr
         borders = sorted({0, buffer.width, *itertools.chain.from_iterable(runs)})
         buffer.segments = tuple(stop - start for start, stop in itertools.pairwise(borders))
         is_separable &= runs <= set(itertools.pairwise(borders))
-    return Program(*sections.values(), buffers=buffers, numbers=numbers, is_separable=is_separable)  # type: ignore
+    return Program(
+        before=sections[Section.BEFORE],
+        loop=sections[Section.LOOP],
+        after=sections[Section.AFTER],
+        buffers=buffers,
+        numbers=numbers,
+        is_separable=is_separable,
+    )

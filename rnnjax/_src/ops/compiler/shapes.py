@@ -128,7 +128,11 @@ def _unstack(space: AddressSpace, parameters: Parameters, x: Symbolic) -> list[S
     along = parameters["axis"]
     _keep_off_the_batch(x, [along])
     parts = np.moveaxis(x.addresses, along, 0)
-    return [_moved(x, parts[index, ...], lambda axis: axis - (axis > along)) for index in range(len(parts))]
+
+    def new_axis(axis: int) -> int:
+        return axis - 1 if axis > along else axis
+
+    return [_moved(x, parts[index, ...], new_axis) for index in range(len(parts))]
 
 
 def _joined(space: AddressSpace, arrays: Sequence[Symbolic]) -> Symbolic:
@@ -144,7 +148,7 @@ def _concatenate(space: AddressSpace, parameters: Parameters, *arrays: Symbolic)
 def _stack(space: AddressSpace, parameters: Parameters, *arrays: Symbolic) -> list[Symbolic]:
     along = parameters["axis"]
     addresses = np.stack([array.addresses for array in arrays], along)
-    return [_moved(_joined(space, arrays), addresses, lambda axis: axis + (axis >= along))]
+    return [_moved(_joined(space, arrays), addresses, lambda axis: axis + 1 if axis >= along else axis)]
 
 
 def _tile(space: AddressSpace, parameters: Parameters, x: Symbolic) -> list[Symbolic]:

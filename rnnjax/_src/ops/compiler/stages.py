@@ -95,7 +95,7 @@ class StageWriter:
         self._buffer_of = buffer_of
         self._drafts: dict[tuple[Section, int], _StageDraft] = {}
         self._variables: dict[tuple[Node, object], int] = {}  # by the node and the scope in which it can be read
-        self._home: dict[Node, _Place] = {}
+        self._home: dict[Node, _Place] = {}  # the first loop that computes each node
         self._temporaries: dict[Node, Buffer] = {}
         self._number_indices: dict[Number, int] = {}
 
@@ -129,9 +129,10 @@ class StageWriter:
         """Returns the variable that holds a node in a block, after emitting what it takes to have one."""
         scope: object = place
         if node.width == 1 and (place.width != 1 or isinstance(node, Number | Reduce)):
-            scope = place.when[:2]  # the whole stage
+            scope = (place.when.section, place.when.stage)  # a scalar is set once, for the whole stage
             ready = self._ready[node]
-            place = _Place(place.when._replace(sweep=ready.sweep if ready[:2] == scope else 0), _ONCE)
+            sweep = ready.sweep if (ready.section, ready.stage) == scope else 0
+            place = _Place(place.when._replace(sweep=sweep), _ONCE)
         if (node, scope) not in self._variables:
             statement = self._statement_for(node, place)
             self._emit(place, statement)

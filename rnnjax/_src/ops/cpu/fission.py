@@ -38,13 +38,15 @@ def split_loop(statements: Sequence[Statement]) -> list[Loop]:
     known: list[set[int]] = [set() for _ in loops]
 
     def provide(variable: int, number: int) -> None:
-        if variable not in definitions or variable in known[number]:  # the first are set once for the whole row
+        """Makes a variable readable in the loop of that number."""
+        is_set_for_the_row = variable not in definitions
+        if is_set_for_the_row or variable in known[number]:
             return
         known[number].add(variable)
         home = loop_of.get(variable, number)  # what needs no slow operation is computed wherever it is used
         if home < number:
             provide(variable, home)
-            if Hold(variable) not in [step for step in loops[home] if isinstance(step, Hold)]:
+            if not any(isinstance(step, Hold) and step.variable == variable for step in loops[home]):
                 loops[home].append(Hold(variable))
             loops[number].append(Recall(variable))
             return
@@ -67,16 +69,16 @@ def _operands(statement: Statement) -> Sequence[int]:
 def _loop_numbers(statements: Sequence[Statement]) -> dict[int, int]:
     """Numbers the loop of each variable that is slow or follows from a slow one."""
     computations = [statement for statement in statements if isinstance(statement, Compute)]
-    layer_of: dict[int, int] = {}
+    loop_of: dict[int, int] = {}
     for computation in computations:
-        layers = [layer_of[operand] for operand in computation.operands if operand in layer_of]
+        operand_loops = [loop_of[operand] for operand in computation.operands if operand in loop_of]
         if computation.operation in _SLOW:
-            layer_of[computation.result] = 1 + max(layers, default=-1)
-        elif layers:
-            layer_of[computation.result] = max(layers)
+            loop_of[computation.result] = 1 + max(operand_loops, default=-1)
+        elif operand_loops:
+            loop_of[computation.result] = max(operand_loops)
 
-    last = max(layer_of.values(), default=0)
-    tail = [step.result for step in computations if layer_of.get(step.result) == last and step.operation not in _SLOW]
+    last = max(loop_of.values(), default=0)
+    tail = [step.result for step in computations if loop_of.get(step.result) == last and step.operation not in _SLOW]
     if len(tail) > _LONGEST_TAIL:
-        layer_of.update(dict.fromkeys(tail, last + 1))
-    return layer_of
+        loop_of.update(dict.fromkeys(tail, last + 1))
+    return loop_of

@@ -78,7 +78,9 @@ class Fused(CompilingKernel):
         if isinstance(problem.cell, Matrix):
             return NativeMatrixPass(problem.cell, problem.dtype, self.threads or cores(), problem.by_name)(one_pass)
         time = one_pass.x.shape[1]
-        options = ScanOptions(time, 1, one_pass.reverse, threads=self.threads, only_native=problem.by_name)
+        options = ScanOptions(
+            time, time_axis=1, reverse=one_pass.reverse, threads=self.threads, only_native=problem.by_name
+        )
         return _run_pass(problem.cell, problem.dtype, options, one_pass)
 
     def generated_sources(self, problem: Problem) -> list[str]:

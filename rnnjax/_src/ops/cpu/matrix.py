@@ -23,7 +23,9 @@ from rnnjax._src.ops.placement import vary_together
 
 SOURCE = library.SOURCE.with_name("matrix.cc")
 CHUNK = 32  # the steps between two saved states
-_TARGETS = ("rnnjax_matrix_forward", "rnnjax_matrix_backward")
+_FORWARD = "rnnjax_matrix_forward"
+_BACKWARD = "rnnjax_matrix_backward"
+_MOST_LANES = 16  # a state is padded to whole vectors, which have at most so many floats
 _TOLERANCE = 1e-4
 
 
@@ -47,6 +49,7 @@ class _Recurrence:
         return stepwise(*operands)
 
     def _settings(self, coefficients: Coefficients, saves: bool) -> list[int]:
+        """Returns the fields of the struct `Settings` in native/matrix.cc."""
         return [self.threads, CHUNK, coefficients.a is not None, saves]
 
     def forward(self, operands: tuple[Coefficients, State], save: bool) -> tuple[tuple[Reads, State], list[Array]]:
@@ -55,7 +58,7 @@ class _Recurrence:
         chunks = ceil_div(coefficients.q.shape[1], CHUNK)
         saved = [jax.ShapeDtypeStruct((batch, heads, chunks, values, keys), jnp.float32)] if save else []
         results = ((coefficients.v, start), saved)
-        return _call("rnnjax_matrix_forward", operands, results, self._settings(coefficients, save))
+        return _call(_FORWARD, operands, results, self._settings(coefficients, save))
 
     def backward(
         self,
@@ -68,7 +71,7 @@ class _Recurrence:
         coefficients, _ = operands
         given = [jnp.zeros_like(like) if d is None else d for like, d in zip(results, cotangents, strict=True)]
         settings = self._settings(coefficients, saves=False)
-        return _call("rnnjax_matrix_backward", (coefficients, saved, given), operands, settings)
+        return _call(_BACKWARD, (coefficients, saved, given), operands, settings)
 
 
 def recurrence(coefficients: Coefficients, start: State, *, threads: int, only_native: bool) -> tuple[Reads, State]:
@@ -79,7 +82,9 @@ def recurrence(coefficients: Coefficients, start: State, *, threads: int, only_n
 def scratch_bytes(state_shape: tuple[int, int, int], rows: int) -> int:
     """Returns the memory in which the threads compute a chunk's states again."""
     heads, keys, values = state_shape
-    return 4 * (CHUNK + 2) * (keys + 16) * (values + 16) * min(cores(), rows * heads)
+    state_bytes = 4 * (keys + _MOST_LANES) * (values + _MOST_LANES)
+    states = CHUNK + 2  # the one before the chunk, one after each step, and their gradient
+    return states * state_bytes * min(cores(), rows * heads)
 
 
 def _agrees() -> bool:
@@ -110,7 +115,7 @@ def _agrees() -> bool:
 def _load() -> ctypes.CDLL:
     recipe = library.recipe(SOURCE)
     loaded = recipe.load()
-    for target in _TARGETS:
+    for target in (_FORWARD, _BACKWARD):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(loaded[target]), platform="cpu")
     if not library.has_agreed(recipe.identity()):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # another thread is outside the caller's trace and mesh

@@ -80,7 +80,9 @@ class NativeMatrixPass(MatrixPass):
             return (new, carries[1]), y
 
         identity = (part, *identity_of(self.cell, self.dtype, one_pass))
-        options = ScanOptions(time, 1, False, threads=self.threads, only_native=self.only_native, identity=identity)
+        options = ScanOptions(
+            time, time_axis=1, reverse=False, threads=self.threads, only_native=self.only_native, identity=identity
+        )
         placeholder = jnp.zeros((batch, 1), jnp.float32)  # a scan takes its number of rows from the carry
         (carry, _), ys = self.scan(with_placeholder, (carry, placeholder), xs, one_pass.lengths, options)
         return carry, ys

@@ -106,60 +106,60 @@ def _pointers(slots: Sequence[Slot]) -> list[_Pointer]:
 
 
 def _print_stage(name: str, stage: Stage) -> Iterator[str]:
-    slots = _pointers(stage.slots)
+    pointers = _pointers(stage.slots)
     yield f"static void {name}(float* const* at, const Int* width, const float* number) {{"
-    for index, (slot, pointer) in enumerate(zip(stage.slots, slots, strict=True)):
+    for index, (slot, pointer) in enumerate(zip(stage.slots, pointers, strict=True)):
         pointer_type = "float*" if slot.is_written else "const float*"
         yield f"  {pointer_type} {pointer.name} = at[{index}];"
     for index, operation in enumerate(stage.reductions):
         yield f"  op::Reduction<op::{operation.capitalize()}> reduction{index};"
     for block in stage.blocks:
-        yield from _print_block(block, slots)
+        yield from _print_block(block, pointers)
     yield "}\n"
 
 
-def _print_block(block: Block, slots: Sequence[_Pointer]) -> Iterator[str]:
+def _print_block(block: Block, pointers: Sequence[_Pointer]) -> Iterator[str]:
     if block.units is None:
         for statement in block.statements:
-            yield f"  {_print_statement(statement, slots, in_loop=False)};"
+            yield f"  {_print_statement(statement, pointers, in_loop=False)};"
         return
     loops = split_loop(block.statements)
     if len(loops) == 1:
-        yield from _print_loop(loops[0], f"width[{block.units}]", slots, indent="  ")
+        yield from _print_loop(loops[0], f"width[{block.units}]", pointers, indent="  ")
         return
     held = [f"held{step.variable}" for loop in loops for step in loop if isinstance(step, Hold)]
     yield f"  for (Strip strip(width[{block.units}]); strip; ++strip) {{"
     yield f"    Held {', '.join(held)};"
     for loop in loops:
-        yield from _print_loop(loop, "strip", slots, indent="    ")
+        yield from _print_loop(loop, "strip", pointers, indent="    ")
     yield "  }"
 
 
-def _print_loop(loop: Loop, units: str, slots: Sequence[_Pointer], indent: str) -> Iterator[str]:
+def _print_loop(loop: Loop, units: str, pointers: Sequence[_Pointer], indent: str) -> Iterator[str]:
     yield f"{indent}for_each_vector({units}, [&](Int j, int lanes) ALWAYS_INLINE {{"
     for statement in loop:
-        yield f"{indent}  {_print_statement(statement, slots, in_loop=True)};"
+        yield f"{indent}  {_print_statement(statement, pointers, in_loop=True)};"
     yield f"{indent}}});"
 
 
-def _print_statement(statement: Statement | Hold | Recall, slots: Sequence[_Pointer], in_loop: bool) -> str:
+def _print_statement(statement: Statement | Hold | Recall, pointers: Sequence[_Pointer], in_loop: bool) -> str:
     if isinstance(statement, Hold):
         return f"held{statement.variable}[j] = v{statement.variable}"
     if isinstance(statement, Recall):
         return f"const Vec v{statement.variable} = held{statement.variable}[j]"
     if isinstance(statement, Load | Constant | Compute | Finish):
-        return f"const Vec v{statement.result} = {_print_value(statement, slots, in_loop)}"
+        return f"const Vec v{statement.result} = {_print_value(statement, pointers, in_loop)}"
     if isinstance(statement, Gather):
         return f"reduction{statement.reduction}.take(v{statement.value}, lanes)"
-    pointer = slots[statement.slot]
+    pointer = pointers[statement.slot]
     if statement.adds:
         return pointer.store(f"{pointer.load()} + v{statement.value}")
     return pointer.store(f"v{statement.value}")
 
 
-def _print_value(statement: Load | Constant | Compute | Finish, slots: Sequence[_Pointer], in_loop: bool) -> str:
+def _print_value(statement: Load | Constant | Compute | Finish, pointers: Sequence[_Pointer], in_loop: bool) -> str:
     if isinstance(statement, Load):
-        pointer = slots[statement.slot]
+        pointer = pointers[statement.slot]
         return pointer.load() if in_loop else f"splat(*{pointer.name})"
     if isinstance(statement, Finish):
         return f"reduction{statement.reduction}.result()"

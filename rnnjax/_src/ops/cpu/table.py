@@ -1,11 +1,12 @@
 """Writes a program as the table of integers that the runtime reads. native/program.h has the same lists of fields."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int64
 
+from rnnjax._src.base.arithmetic import round_up
 from rnnjax._src.ops.compiler.program import (
     Buffer,
     Later,
@@ -57,8 +58,10 @@ class Call(NamedTuple):
     def strides_of(self, tensor: Tensor) -> tuple[int, int]:
         """Returns the floats from one row of a tensor to the next, and from one step to the next."""
         rank = len(self.shape_of(tensor))
-        if rank < 3:
-            return (rank - 1) * tensor.width, 0
+        if rank == 1:
+            return 0, 0
+        if rank == 2:
+            return tensor.width, 0
         if self._is_time_major(tensor):
             return tensor.width, self.batch * tensor.width
         return self.time * tensor.width, tensor.width
@@ -70,7 +73,7 @@ class Call(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The head of a table."""
+    """The head of a table. native/program.h explains its fields."""
 
     library: int
     threads: int
@@ -122,7 +125,8 @@ def write_table(
 
     operands = [tensor for tensor in writer.tensors if tensor in given]
     positions = {tensor: position for position, tensor in enumerate(operands)}
-    positions |= {tensor: position for position, tensor in enumerate(results, len(operands) + call.has_lengths)}
+    first_result = len(operands) + 1 if call.has_lengths else len(operands)
+    positions |= {tensor: position for position, tensor in enumerate(results, first_result)}
     array_rows = [(positions.get(tensor, NONE), tensor.width, *call.strides_of(tensor)) for tensor in writer.tensors]
 
     def count_in(section: list[Phase]) -> int:
@@ -152,8 +156,15 @@ def write_table(
         first_after_loop=len(phases) - count_in(program.after),
     )
     rows = [settings, *array_rows, *buffer_rows, writer.segments, *writer.slot_rows, *phase_rows]
-    numbers = np.array([*program.numbers, *[0] * (len(program.numbers) % 2)], np.float32).view(np.int64)
-    return Table(np.concatenate([[field for row in rows for field in row], numbers], dtype=np.int64), operands, results)
+    fields = [field for row in rows for field in row]
+    return Table(np.concatenate([fields, _packed(program.numbers)], dtype=np.int64), operands, results)
+
+
+def _packed(numbers: Sequence[float]) -> Int64[np.ndarray, " pairs"]:
+    """Returns the bits of the numbers in float32, two to an integer."""
+    floats = np.zeros(round_up(len(numbers), 2), np.float32)
+    floats[: len(numbers)] = numbers
+    return floats.view(np.int64)
 
 
 def _multiply_adds(phase: Phase) -> int:

@@ -27,7 +27,7 @@ class Coefficients(NamedTuple):
     b: Float[Array, "... heads keys"] | None = None
 
     def forgetting_at(self, resets: Bool[Array, "..."] | None) -> "Coefficients":
-        """Has these steps start from a state of zeros."""
+        """Returns coefficients under which each step with a reset starts from a state of zeros."""
         if resets is None:
             return self
         is_reset = resets[..., None, None]
@@ -35,7 +35,7 @@ class Coefficients(NamedTuple):
         return self._replace(decay=jnp.where(is_reset, 0, self.decay), a=a)
 
     def idle_outside(self, valid: Bool[Array, "batch time"] | None) -> "Coefficients":
-        """Has all other steps pass the state on as it is."""
+        """Returns coefficients under which each step that is not valid passes the state on as it is."""
         if valid is None:
             return self
         is_valid = valid[..., None, None]

@@ -63,12 +63,13 @@ def disagreement(loop: CompiledLoop, trial: Trial) -> str | None:
 
 
 def _compare(loop: CompiledLoop, trial: Trial) -> str | None:
-    rounds = any(value.aval.dtype.name == "bfloat16" for step in loop.step.body.equations for value in step.outputs)
-    tolerance = _TOLERANCE_IN_BFLOAT16 if rounds else trial.tolerance
+    dtypes = {value.aval.dtype.name for equation in loop.step.body.equations for value in equation.outputs}
+    tolerance = _TOLERANCE_IN_BFLOAT16 if "bfloat16" in dtypes else trial.tolerance
     run = _both_ways(loop, trial)
     first = run(_Draw())
 
     def lasting_error(pairs_of: Callable[[_Draw], list[_Pair]], draw: _Draw) -> float:
+        """Returns the worst error, where each number counts with its least error over the draws."""
         errors = _errors(pairs_of(draw))
         for seed in range(1, trial.draws):
             if _worst(errors) > tolerance:
@@ -76,6 +77,7 @@ def _compare(loop: CompiledLoop, trial: Trial) -> str | None:
         return _worst(errors)
 
     def autodiff_against_itself(draw: _Draw) -> list[_Pair]:
+        """Pairs autodiff on slightly changed matrices with autodiff, which shows how the step magnifies rounding."""
         shaken = run(draw._replace(noise=tolerance / 4))
         return [_Pair(one.expected, other.expected) for one, other in zip(shaken, run(draw), strict=True)]
 
@@ -140,6 +142,7 @@ def _worst(errors: list[np.ndarray]) -> float:
 
 
 def _sample(loop: CompiledLoop, draw: _Draw) -> tuple[Arguments, PyTree[np.ndarray]]:
+    """Returns random arguments for a loop, and random cotangents for its results."""
     call = loop.call
     rng = np.random.default_rng(draw.seed)
 

@@ -1,1 +1,1 @@
-"""The LSTM, GRU and Elman kernels that are written in JAX with gradients by hand, and run on any device."""
+"""The kernels that scan a cell's step in plain JAX, and so run on any device."""

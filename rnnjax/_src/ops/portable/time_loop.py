@@ -26,7 +26,7 @@ _SAVED = "rnnjax_product"
 _EXPENSIVE = frozenset({"dot_general", "conv_general_dilated", "scan", "while", "cond", "sort", "triangular_solve"})
 
 _Results = tuple[list[Array], list[Array]]  # the last carry and the outputs
-_Some = dict[int, Array]  # some arrays of a list, by their index in it
+_ByIndex = dict[int, Array]  # some arrays of a list, by their index in it
 
 
 def portable_scan(
@@ -54,6 +54,7 @@ class _Tap(NamedTuple):
 
 
 def _taps(body: Body) -> list[_Tap]:
+    """Finds the tap of each matmul, by following its product through the additions that alone use it."""
     users: dict[Value, list[Equation | None]] = collections.defaultdict(list)
     for equation in body.equations:
         for value in equation.inputs:
@@ -142,8 +143,9 @@ def _run(loop: _Loop, hoisted: Hoisted, carry: list[Array]) -> _Results:
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)
 def _run_jvp(loop: _Loop, primals: tuple[Hoisted, list[Array]], tangents: tuple[Hoisted, list[Array]]) -> tuple:
-    """A change in a matrix changes each step's product by operand times change, which needs no loop.
+    """Returns the results of the loop and their tangents, with the matrices' share computed outside the loop.
 
+    A change in a matrix changes each step's product by operand times change, which enters the loop through a tap.
     Only what has a tangent is differentiated, since the rest may have no derivative, as an environment's state has not.
     """
     hoisted, carry = primals
@@ -160,7 +162,7 @@ def _run_jvp(loop: _Loop, primals: tuple[Hoisted, list[Array]], tangents: tuple[
         elif input_index not in d_inputs:
             d_inputs[input_index] = jnp.zeros_like(hoisted.inputs[input_index])
 
-    def scan(constants: _Some, inputs: _Some, first: _Some, taps: _Some) -> tuple:
+    def scan(constants: _ByIndex, inputs: _ByIndex, first: _ByIndex, taps: _ByIndex) -> tuple:
         changed = Hoisted(_replaced(hoisted.constants, constants), hoisted.weights, _replaced(hoisted.inputs, inputs))
         return loop.scan(changed, _replaced(carry, first), taps)
 
@@ -179,17 +181,19 @@ def _run_jvp(loop: _Loop, primals: tuple[Hoisted, list[Array]], tangents: tuple[
     return results, push_forward(d_constants, d_inputs, d_first, d_taps)
 
 
-def _moved(tangents: list[Array]) -> _Some:
+def _moved(tangents: list[Array]) -> _ByIndex:
+    """Picks the tangents that can be other than zero."""
     return {index: tangent for index, tangent in enumerate(tangents) if is_moved(tangent)}
 
 
-def _replaced(arrays: list[Array], some: _Some) -> list[Array]:
-    return [some.get(index, array) for index, array in enumerate(arrays)]
+def _replaced(arrays: list[Array], replacements: _ByIndex) -> list[Array]:
+    return [replacements.get(index, array) for index, array in enumerate(arrays)]
 
 
 def _for_all_steps(matmul: Matmul, operands: Array, weight: Array, is_partitioned: bool) -> Array:
-    dimensions = matmul.equation.source.params["dimension_numbers"]
-    is_plain = operands.ndim == 3 and matmul.weight_side == 1 and dimensions[0][0] == (1,) and not dimensions[1][0]
+    """Applies a matmul to the operands of all steps, which lead with time."""
+    (left_contracted, _), (left_batched, _) = matmul.equation.source.params["dimension_numbers"]
+    is_plain = operands.ndim == 3 and matmul.weight_side == 1 and left_contracted == (1,) and not left_batched
     if is_plain and not is_partitioned:  # to merge time with a sharded batch, XLA would gather it
         # In the gradient of a matmul with two leading axes, XLA would copy the larger operand.
         products = matmul.apply(operands.reshape(-1, operands.shape[2]), weight)
