@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 from flax import nnx
 
+from rnnjax._src.api.announcements import announce_devices, announce_early_end, announce_plan, announce_resume
 from rnnjax._src.api.contents import RunContents
 from rnnjax._src.api.events import CallbackObserver, TrialCallbacks, UserCallback, callback_list
 from rnnjax._src.api.failures import failures_explained, skippable
@@ -19,7 +20,6 @@ from rnnjax._src.api.predictor import Predictor
 from rnnjax._src.base.errors import RunError
 from rnnjax._src.base.log import note, only_errors, say
 from rnnjax._src.base.notebook import is_interactive
-from rnnjax._src.base.wording import format_bytes
 from rnnjax._src.config.overrides import Overrides
 from rnnjax._src.config.root import Config, ConfigSource, read_config
 from rnnjax._src.data.source import Dataset
@@ -28,11 +28,10 @@ from rnnjax._src.planner.planner import Planner
 from rnnjax._src.report.verdict import verdict
 from rnnjax._src.runtime import distributed
 from rnnjax._src.runtime.behaviour import behaviour_of
-from rnnjax._src.runtime.devices import are_split_cores, describe, find_devices, unused_gpu
+from rnnjax._src.runtime.devices import find_devices
 from rnnjax._src.runtime.evaluation import held_out_scores
 from rnnjax._src.runtime.jax_scope import jax_scope
 from rnnjax._src.runtime.job import Job
-from rnnjax._src.runtime.plan import Plan
 from rnnjax._src.runtime.state import Arrays, fetch_params
 from rnnjax._src.storage.run_directory import RunDirectory
 from rnnjax._src.storage.saved_run import SavedRun, changes_of_result
@@ -67,7 +66,10 @@ def opened_session(
     resume: bool,
     saved_run: SavedRun | None = None,
 ) -> Iterator["Session"]:
-    """Reads the config, and holds the directory. `saved_run` is a run in memory to go on with."""
+    """Gives a session that is ready to train, and holds its directory meanwhile.
+
+    `saved_run` is a run in memory to go on with.
+    """
     with contextlib.ExitStack() as stack:
         if not distributed.leads():
             stack.enter_context(only_errors())
@@ -78,8 +80,9 @@ def opened_session(
         with distributed.failing_together():
             config = read_config(source, overrides, data, model, objective)
             passed_callbacks = callback_list(callbacks)
-            for service in config.train.log_to if distributed.leads() else ():
-                client_library(service)
+            if distributed.leads():
+                for service in config.train.log_to:
+                    client_library(service)  # a missing one is refused before any work is done
             if directory is not None:
                 if distributed.leads():
                     stack.enter_context(directory.claimed(resume))
@@ -126,7 +129,8 @@ class Session:
         self._final_summary: Summary | None = None
 
         with distributed.failing_together():
-            devices = _announced_devices(config)
+            devices = find_devices(config.execution.device)
+            announce_devices(devices, config.execution)
             self._job, self._trial = self._prepare(model, objective)
         self._predictor = Predictor(config, self._job.bundle)
         self._require_processes_alike(devices)
@@ -134,7 +138,7 @@ class Session:
         if self._written:
             self._written.record(config, self._loop.programs.plan, self._job)
         if saved_run:
-            self._announce_resume(saved_run.name)
+            announce_resume(saved_run.name, self._job, self._trial)
 
     def _prepare(self, model: nnx.Module | None, objective: Objective | None) -> tuple[Job, TrialState]:
         """Builds the job, and its one trial: a new one, or that of the latest checkpoint."""
@@ -188,9 +192,7 @@ class Session:
         programs = planner.programs(plan)
         self._plan_s = time.perf_counter() - began - programs.compile_s
 
-        _announce_plan(job, plan)
-        if plan.device != devices[0].platform:
-            note(f"this model trains faster on the CPU. To stay on the {devices[0].platform}, set execution.device.")
+        announce_plan(job, plan, devices[0].platform)
         self._own_devices = [programs.placement.devices[index] for index in programs.placement.own]
         self._monitor = SpeedMonitor(
             update_flops=job.batch * planner.heuristics.cost.flops * job.dataset.splits["train"].computed_share,
@@ -198,17 +200,6 @@ class Session:
             devices=self._own_devices,
         )
         self._loop = Loop(job, programs, [self._trial])
-
-    def _announce_resume(self, name: str) -> None:
-        step = self._trial.step
-        if step == 0:
-            note(f"{name} has no checkpoint, so training starts from the beginning.")
-        elif not self._trial.finished(self._job):
-            say(f"resuming from step {step:,}.")
-        elif step < self._job.steps:
-            note(f"{name} had already finished: it stopped early. To go on, set train.patience higher or to null.")
-        else:
-            say(f"{name} had already finished.")
 
     @contextlib.contextmanager
     def tracked(self) -> Iterator[None]:
@@ -251,13 +242,7 @@ class Session:
         if self._user_callbacks.error is not None:
             self._interrupted = True
             return
-        if self._loop.data_ended:
-            say(f"the data ended after step {trial.step:,} of {job.steps:,}.")
-        elif trial.progress.stopped:
-            say(f"a callback has stopped training at step {trial.step:,}.")
-        elif trial.finished(job) and trial.step < job.steps:
-            best_step = trial.progress.best_step
-            say(f"stopped early: the validation {job.monitor.name} has not improved since step {best_step:,}.")
+        announce_early_end(job, trial, data_ended=self._loop.data_ended)
 
         if stop.signal == signal.SIGINT and is_interactive() and trial.step:
             self._interrupted = not trial.finished(job)
@@ -364,42 +349,18 @@ class Session:
     def _as_saved_run(self, snapshot: Snapshot | None) -> SavedRun:
         """Describes the run as it now is, so that `Run.train` can go on with it."""
         dataset = self._job.dataset
+        earlier = self._saved_run
+        present_behaviour = functools.partial(behaviour_of, self._job.bundle.network, self._job.bundle.task)
         in_memory = SavedRun(
             name="this run",
             config=self._config,
             schema=dataset.schema,
-            fingerprint=self._saved_run.fingerprint if self._saved_run else dataset.fingerprint,
+            fingerprint=earlier.fingerprint if earlier else dataset.fingerprint,
             plan=self._loop.programs.plan,
             records=self._trial.records,
             latest=lambda: snapshot,
-            behaviour=self._saved_run.behaviour
-            if self._saved_run
-            else functools.partial(behaviour_of, self._job.bundle.network, self._job.bundle.task),
+            behaviour=earlier.behaviour if earlier else present_behaviour,
         )
         if self._directory is None:
             return in_memory
         return dataclasses.replace(in_memory, name=str(self._directory.path), latest=self._directory.latest_reader())
-
-
-def _announced_devices(config: Config) -> list[jax.Device]:
-    """Finds this process's devices, and says which they are."""
-    devices = find_devices(config.execution.device)
-    say(f"device: {describe(devices[:1] if are_split_cores(devices) else devices)}")
-    distributed.note_idle_gpus(devices)
-    if config.execution.device == "auto":
-        hint = unused_gpu(devices)
-        if hint:
-            note(str(hint))
-    return devices
-
-
-def _announce_plan(job: Job, plan: Plan) -> None:
-    counts = []
-    for split in ("train", "val", "test"):
-        if split == "train" and job.dataset.live:
-            counts.append("live")
-        elif split in job.dataset.splits:
-            counts.append(f"{len(job.dataset.splits[split]):,} {split}")
-    parameters = sum(weight.size for weight in job.bundle.network.shapes.values())
-    say(f"data: {', '.join(counts)} examples; model: {parameters:,} parameters")
-    say(f"plan: {plan.label}, in {format_bytes(plan.memory['peak_bytes'])}; {plan.reason}")
