@@ -10,7 +10,9 @@ from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.ops.build import BuildError
 from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
+from rnnjax._src.ops.cpu.fused import Fused
 from rnnjax._src.ops.cpu.stepper import Stepper
+from rnnjax._src.ops.dispatch import KERNELS
 
 Forward = Callable[[Array, ModelCarry], tuple[Array, ModelCarry]]
 
@@ -54,6 +56,11 @@ class DirectSteps:
             return False
         self._stepper.raw[...] = chunk
         return self._scale_and_step()
+
+
+def allows_direct_steps(kernel: str) -> bool:
+    """Says whether this `execution.kernel` leaves the choice open, or names the CPU's native code."""
+    return kernel == "auto" or isinstance(KERNELS[kernel], Fused)
 
 
 def direct_steps(forward: Forward, carry: ModelCarry, x: np.ndarray) -> DirectSteps | None:

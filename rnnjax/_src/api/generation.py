@@ -1,13 +1,12 @@
 """Writing text with a trained language model."""
 
 import numbers
-from typing import cast
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from rnnjax._src.base.errors import ConfigError
+from rnnjax._src.api.arguments import require_number
 from rnnjax._src.base.log import note
 from rnnjax._src.nn.context import Context
 from rnnjax._src.nn.network import Network, Params
@@ -68,16 +67,10 @@ class TextGenerator:
 
 
 def _check_options(length: int, seed: int, sampling: Sampling) -> None:
-    _require("length", length, numbers.Integral, 0, _MOST_TOKENS, f"a number of tokens up to {_MOST_TOKENS:,}")
-    _require("seed", seed, numbers.Integral, 0, 2**32 - 1, "a whole number from 0 to 4294967295")
-    _require("temperature", sampling.temperature, numbers.Real, 0, 1e6, "a number of at least 0")
+    require_number("length", length, numbers.Integral, 0, _MOST_TOKENS, f"a number of tokens up to {_MOST_TOKENS:,}")
+    require_number("seed", seed, numbers.Integral, 0, 2**32 - 1, "a whole number from 0 to 4294967295")
+    require_number("temperature", sampling.temperature, numbers.Real, 0, 1e6, "a number of at least 0")
     if sampling.top_k is not None:
-        _require("top_k", sampling.top_k, numbers.Integral, 1, 2**31 - 1, "a whole number of at least 1")
+        require_number("top_k", sampling.top_k, numbers.Integral, 1, 2**31 - 1, "a whole number of at least 1")
     if sampling.top_p is not None:
-        _require("top_p", sampling.top_p, numbers.Real, 1e-30, 1, "above 0 and at most 1")
-
-
-def _require(name: str, value: object, kind: type, low: float, high: float, wanted: str) -> None:
-    """Refuses anything but a number of that kind from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= cast(float, value) <= high:
-        raise ConfigError(f"{name} must be {wanted}, but is {value!r}.")
+        require_number("top_p", sampling.top_p, numbers.Real, 1e-30, 1, "above 0 and at most 1")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
+from rnnjax._src.api.arguments import require_count
 from rnnjax._src.api.contents import RunContents, read_run
 from rnnjax._src.api.events import UserCallback
 from rnnjax._src.api.inspection import Inspection, first_batch, inspect
@@ -21,7 +21,7 @@ from rnnjax._src.api.sliding import SlidingStream, sliding_window
 from rnnjax._src.api.step_encoder import StepEncoder
 from rnnjax._src.api.streaming import Stream
 from rnnjax._src.api.training_call import train_run
-from rnnjax._src.base.errors import ConfigError, DataError, RunError
+from rnnjax._src.base.errors import DataError, RunError
 from rnnjax._src.base.files import user_path
 from rnnjax._src.base.host_arrays import fill_from_past
 from rnnjax._src.base.log import held_notes, note, say
@@ -110,8 +110,7 @@ class Run:
         that this run was trained with in this process.
         """
         if more_steps is not None:
-            if isinstance(more_steps, bool) or not isinstance(more_steps, numbers.Integral) or more_steps < 1:
-                raise ConfigError(f"more_steps must be a whole number of at least 1, but is {more_steps!r}.")
+            require_count("more_steps", more_steps)
             overrides = [*override_list(overrides), f"train.steps={self.summary['steps'] + more_steps}"]
         directory = self._directory_to_continue_in()
         contents = train_run(
@@ -232,6 +231,7 @@ class Run:
             read=StepEncoder(self.config.data, self._bundle.task.schema),
             distribution=distribution,
             ctx=self._predictor.context(streaming=steps is None),
+            kernel=self.config.execution.kernel,
         )
 
     def _sliding_window(self, window: bool | int | None, *, carries: bool) -> int | None:

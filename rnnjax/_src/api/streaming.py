@@ -1,6 +1,7 @@
 """Inference on sequences that arrive a piece at a time."""
 
 import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from rnnjax._src.api.direct_steps import DirectSteps, direct_steps
+from rnnjax._src.api.direct_steps import DirectSteps, allows_direct_steps, direct_steps
 from rnnjax._src.api.step_encoder import StepEncoder
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.host_arrays import fill_from_past
@@ -21,6 +22,8 @@ from rnnjax._src.engine.step import blank_carry, restarted
 from rnnjax._src.nn.context import Context, step_by_step
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.nn.network import Params
+from rnnjax._src.ops.dispatch import KERNELS
+from rnnjax._src.ops.kernel import Problem
 from rnnjax._src.runtime.jax_scope import default_semantics
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.tasks.task import StreamDecoder
@@ -31,6 +34,16 @@ class _Piece(NamedTuple):
 
     output: Array
     steps: np.ndarray
+
+
+def _preferring(kernel: str, ctx: Context) -> Context:
+    """Returns a context that uses this kernel wherever it can run. A run may have been trained on another machine."""
+
+    def choose(layer: str, problem: Problem) -> str:
+        can_run = KERNELS[kernel].unsupported(dataclasses.replace(problem, by_name=True)) is None
+        return kernel if can_run else "auto"
+
+    return dataclasses.replace(ctx, execution=dataclasses.replace(ctx.execution, kernel=choose))
 
 
 class Stream:
@@ -55,7 +68,7 @@ class Stream:
     _decoder: StreamDecoder | None  # for a task that decodes all outputs so far
 
     def __init__(
-        self, *, bundle: ModelBundle, params: Params, read: StepEncoder, distribution: bool, ctx: Context
+        self, *, bundle: ModelBundle, params: Params, read: StepEncoder, distribution: bool, ctx: Context, kernel: str
     ) -> None:
         reason = bundle.task.why_not_stream()
         if reason:
@@ -65,7 +78,8 @@ class Stream:
         self._params = params
         self._read = read
         self._distribution = distribution
-        self._ctx = ctx
+        self._ctx = ctx if allows_direct_steps(kernel) else _preferring(kernel, ctx)
+        self._may_step_directly = allows_direct_steps(kernel) and ctx.execution.platform == "cpu"
         self._stride = math.prod(spec.time_stride() for spec in bundle.network.specs)
         self._compiled_forward = jax.jit(default_semantics()(self._forward))
         self._carry: ModelCarry | None = None  # None until the first call
@@ -156,7 +170,7 @@ class Stream:
         is_single_step = x.shape[1] == self._stride == 1
         has_carry = bool(self._carry)  # a sliding window has none
         is_plain = has_carry and not self._batch_fields and not self._fresh.any()
-        if self._ctx.execution.platform != "cpu" or not is_single_step or not is_plain:
+        if not self._may_step_directly or not is_single_step or not is_plain:
             return None
         if x.shape not in self._direct_by_shape:
             self._direct_by_shape[x.shape] = self._compile_direct_steps(x)
