@@ -58,8 +58,8 @@ def test_a_forecast_has_a_chart_for_each_target_and_one_by_steps_ahead(forecast)
 
 
 def test_predictions_are_drawn_beside_the_baseline_of_the_verdict(forecast):
-    rival = re.search("; (.*) gives", forecast.run.summary["verdict"])[1]
-    assert {"truth", "model", rival} <= set(forecast.charts["predictions of load"])
+    baseline = re.search("; (.*) gives", forecast.run.summary["verdict"])[1]
+    assert {"truth", "model", baseline} <= set(forecast.charts["predictions of load"])
 
 
 def test_the_error_by_steps_ahead_shows_every_baseline(forecast):
@@ -170,3 +170,7 @@ def test_seq2seq_shows_what_it_writes_beside_the_right_text(tmp_path):
     rows = re.findall("<tr><td>(.*?)</td><td>(.*?)</td></tr>", report.section("Text samples"))
     sources, targets = zip(*PAIRS[:8], strict=True)
     assert rows == list(zip(report.run.predict(list(sources)), targets, strict=True))
+
+
+def test_no_duration_near_a_change_of_unit_has_an_exponent():
+    assert not [seconds for seconds in range(9000, 11000) if "e" in reporting._duration(seconds / 100)]

@@ -1,4 +1,4 @@
-"""Words what can go wrong around a call of training, and lets a person at a prompt skip what follows it."""
+"""Explains a full device or disk during training, and lets an interrupt at a prompt skip the work after it."""
 
 import contextlib
 import os

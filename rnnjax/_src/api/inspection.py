@@ -30,7 +30,7 @@ from rnnjax._src.runtime.job import ModelBundle
 if TYPE_CHECKING:
     from rnnjax._src.report.figures import Picture
 
-MOST_EXAMPLES = 256
+_MOST_EXAMPLES = 256
 _MOST_PROBE_BYTES = 64 * 2**20  # a probe has a whole state for each step, which is large for a matrix state
 
 _Valid = dict[str, Bool[Array, "batch time"] | None]  # the steps inside each sequence, by cell
@@ -156,9 +156,9 @@ class _Recorder:
 
 def first_batch(examples: Examples) -> Batch:
     """Gathers as many of the first examples as are inspected."""
-    if len(examples) > MOST_EXAMPLES:
-        note(f"only the first {MOST_EXAMPLES} of {len(examples):,} examples are inspected.")
-    arrays, starts = examples.excerpt(examples.starts[None, :MOST_EXAMPLES], 1)
+    if len(examples) > _MOST_EXAMPLES:
+        note(f"only the first {_MOST_EXAMPLES} of {len(examples):,} examples are inspected.")
+    arrays, starts = examples.excerpt(examples.starts[None, :_MOST_EXAMPLES], 1)
     return gather(examples.layout, jax.tree.map(jnp.asarray, arrays), jnp.asarray(starts[0]))
 
 

@@ -86,7 +86,7 @@ class Predictor:
     def answer(
         self, params: Arrays, data: object, lengths: ArrayLike | None, *, probabilities: bool, quantiles: bool
     ) -> Any:
-        """Does what `Run.predict` describes."""
+        """Predicts in the form that `Run.predict` gives: a DataFrame for a file or a DataFrame, and else an array."""
         as_frame = _is_file_or_frame(data)
         distribution = self.gives_distribution(probabilities=probabilities, quantiles=quantiles, as_frame=as_frame)
         if self.config.task.target_layout is TargetLayout.NAMED and not as_frame:

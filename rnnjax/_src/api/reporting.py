@@ -117,13 +117,11 @@ def _model_section(run: RunContents) -> list[str]:
     parts.append(table(rows))
     if run.refitted:
         refit = run.summary["refit"]
-        parts.append(
-            tag(
-                "p",
-                f"The scores are those of a model that has seen no held-out row. Predictions come from a second one, "
-                f"trained on all {refit['examples']:,} examples for {refit['steps']:,} updates.",
-            )
+        remark = (
+            "The scores are those of a model that has seen no held-out row. Predictions come from a second one, "
+            f"trained on all {refit['examples']:,} examples for {refit['steps']:,} updates."
         )
+        parts.append(tag("p", remark))
     return parts
 
 
@@ -188,6 +186,6 @@ def _cost_table(summary: Summary) -> str:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < 99.5:  # which two digits hold without an exponent
         return f"{seconds:.2g} s"
     return str(datetime.timedelta(seconds=round(seconds)))

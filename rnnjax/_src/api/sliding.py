@@ -27,7 +27,7 @@ def _why_not_carry(bundle: ModelBundle) -> str | None:
 
 
 def _slides_by_default(bundle: ModelBundle, carries: bool) -> bool:
-    """Says whether a model of windows gets a sliding one unasked. Those that can do without have always done so."""
+    """Says whether a model that was trained on windows needs a sliding one, and so gets it by default."""
     task = bundle.task
     if task.fixed_window or task.schema.series_columns:
         return True

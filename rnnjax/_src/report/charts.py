@@ -24,10 +24,10 @@ def _legend(axes: "Axes", columns: int = 4) -> None:
     axes.legend(frameon=False, ncols=columns, loc="lower right", bbox_to_anchor=(1, 1))
 
 
-def _draw_curve(axes: "Axes", points: Sequence[tuple[int, float]], colour: str, label: str | None = None) -> None:
-    """Draws a value by update."""
+def draw_curve(axes: "Axes", points: Sequence[tuple[int, float]], **style: Any) -> None:
+    """Draws a value by update, and marks the points if they are few. `style` is as for `Axes.plot`."""
     steps, values = zip(*points, strict=True)
-    axes.plot(steps, values, color=colour, marker="." if len(points) < _MOST_MARKED_POINTS else "", label=label)
+    axes.plot(steps, values, marker="." if len(points) < _MOST_MARKED_POINTS else "", **style)
 
 
 def draw_losses(axes: "Axes", records: Records, best_step: int | None = None) -> None:
@@ -36,7 +36,7 @@ def draw_losses(axes: "Axes", records: Records, best_step: int | None = None) ->
     validation = [(record["step"], record["val"]["loss"]) for record in records if "val" in record]
     for points, colour, label in ((training, _TRAINING_COLOUR, "training"), (validation, ACCENT, "validation")):
         if points:
-            _draw_curve(axes, points[:: len(points) // _MOST_POINTS + 1], colour, label)
+            draw_curve(axes, points[:: len(points) // _MOST_POINTS + 1], color=colour, label=label)
     if best_step and len(axes.lines) > 1:
         axes.axvline(best_step, color=MUTED, ls=":", label="the weights that were kept")
     axes.set(xlabel="update", ylabel="loss", xlim=(0, None))
@@ -87,7 +87,7 @@ def history_figure(records: Records, best_step: int | None) -> "Picture":
     with drawing(4.4) as figure:
         above, below = figure.subplots(2, height_ratios=[2, 1])
         draw_losses(above, records, best_step)
-        _draw_curve(below, norms, _TRAINING_COLOUR)
+        draw_curve(below, norms, color=_TRAINING_COLOUR)
         below.set(xlabel="update", ylabel="gradient norm", xlim=above.get_xlim(), ylim=(0, None))
     return figure
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rnnjax._src.base.arithmetic import ceil_div
 from rnnjax._src.base.log import printable
-from rnnjax._src.report.charts import Records
+from rnnjax._src.report.charts import Records, draw_curve
 from rnnjax._src.report.page import image, page, table, tag
 
 if TYPE_CHECKING:
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 Histories = Sequence[tuple[str, Records]]  # each run's name and records
 _MOST_CHARTS = 12
-_MOST_MARKED_POINTS = 40
 _LONGEST_LABEL = 40
 _COLOURS = 10  # in matplotlib's cycle; further runs are told apart by the style of their lines
 _LINE_STYLES = ("-", "--", ":", "-.")
@@ -34,8 +33,8 @@ def _curves_figure(histories: Histories) -> "Picture":
 
     points = [[(record["step"], _values(record)) for record in records] for _, records in histories]
     found = [name for run in points for _, values in run for name in values]
-    names = list(dict.fromkeys([*(name for name in ("val_loss",) if name in found), "train_loss", *found]))
-    names = names[:_MOST_CHARTS]
+    losses = ["val_loss", "train_loss"] if "val_loss" in found else ["train_loss"]
+    names = list(dict.fromkeys([*losses, *found]))[:_MOST_CHARTS]
     styles: list[dict[str, Any]] = [
         {"color": f"C{number % _COLOURS}", "linestyle": _LINE_STYLES[number // _COLOURS % len(_LINE_STYLES)]}
         for number in range(len(histories))
@@ -45,11 +44,9 @@ def _curves_figure(histories: Histories) -> "Picture":
         for place, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, 2, place)
             for run, style in zip(points, styles, strict=True):
-                curve = [(step, values[name]) for step, values in run if values.get(name) is not None]
+                curve = [(step, value) for step, values in run if (value := values.get(name)) is not None]
                 if curve:
-                    axes.plot(
-                        *zip(*curve, strict=True), marker="." if len(curve) < _MOST_MARKED_POINTS else "", **style
-                    )
+                    draw_curve(axes, curve, **style)
             axes.set(xlabel="update", ylabel=printable(name), xlim=(0, None))
         labels = [printable(name[-_LONGEST_LABEL:]) for name, _ in histories]
         handles = [Line2D([], [], **style) for style in styles]

@@ -7,7 +7,7 @@ from typing import Any
 from rnnjax._src.report.page import format_value
 from rnnjax._src.tasks.scorecard import Metric, Scorecard, is_finite
 
-TIE = 0.01  # a gain of less than this share of the baseline's error is none
+_TIE = 0.01  # a gain of less than this share of the baseline's error is none
 _FEW_EXAMPLES = 30
 
 
@@ -26,8 +26,8 @@ def verdict(summary: Mapping[str, Any], scorecard: Scorecard) -> str:
         )
     sentence = f"{metric.title} {format_score(metric, ours)} {where}"
 
-    rival = scorecard.best_baseline(summary["baselines"])
-    if rival is None:
+    baseline = scorecard.best_baseline(summary["baselines"])
+    if baseline is None:
         sentence += "; there is no baseline to compare it with."
     else:
         compared = scorecard.comparable(summary["baselines"])
@@ -35,8 +35,8 @@ def verdict(summary: Mapping[str, Any], scorecard: Scorecard) -> str:
             metric = scorecard.metrics[compared]
             ours = scores[compared] if is_finite(scores[compared]) else math.inf
             sentence += f", which needs outputs that no baseline has. {metric.title} {format_score(metric, ours)}"
-        theirs = summary["baselines"][rival][compared]
-        label = scorecard.baseline(rival).label
+        theirs = summary["baselines"][baseline][compared]
+        label = scorecard.baseline(baseline).label
         gain = summary.get("gain") or {}
         outcome = _outcome(metric, ours, theirs, gain)
         sentence += f"; {label} gives {format_score(metric, theirs)}: the model {outcome}.{_evidence(metric, summary)}"
@@ -74,13 +74,11 @@ def _outcome(metric: Metric, ours: float, theirs: float, gain: Mapping[str, Any]
     our_error = metric.as_error(ours)
     their_error = metric.as_error(theirs)
     may_be_chance = is_finite(gain.get("low")) and is_finite(gain.get("high")) and gain["low"] <= 0 <= gain["high"]
+    if our_error >= their_error and may_be_chance:
+        return "does not beat it, though the difference may be chance, which is a tie"
     if our_error >= their_error:
-        return (
-            "does not beat it, though the difference may be chance, which is a tie"
-            if may_be_chance
-            else "does not beat it"
-        )
-    if may_be_chance or their_error - our_error < TIE * abs(their_error):
+        return "does not beat it"
+    if may_be_chance or their_error - our_error < _TIE * abs(their_error):
         return "only ties it"
     if metric.is_share or metric.higher_is_better or our_error < 0:  # only an error above 0 shrinks by a share
         return "beats it"

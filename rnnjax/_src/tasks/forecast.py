@@ -170,6 +170,7 @@ class Forecast(Regression[ForecastSpec]):
     """
 
     adds_up_over_time = True
+    usual_baselines = ("seasonal", "last_value", "mean")
 
     def forward(self, model: Model, batch: Batch, carry: ModelCarry | None, ctx: Context) -> tuple[Output, ModelCarry]:
         spec = self.spec
@@ -206,7 +207,7 @@ class Forecast(Regression[ForecastSpec]):
     def _head_output(
         self, model: Model, seq: Seq, future: Array | None, carry: ModelCarry | None, ctx: Context
     ) -> tuple[Output, ModelCarry]:
-        """Runs the layers and the head, but for a linear path."""
+        """Runs the layers and the head, without the linear path of `task.linear`."""
         examples = seq.values.shape[0]
         targets = len(self.schema.targets)
         if self.spec.per_column:
@@ -306,7 +307,7 @@ class Forecast(Regression[ForecastSpec]):
     def headline(self) -> str:
         if (self.schema.series_count or 1) == 1:
             return super().headline()
-        # A pooled error hears only the largest series. Absolute errors would favour a forecast of 0 for rare demand.
+        # The largest series dominate a pooled error. Absolute errors would favour a forecast of 0 for rare demand.
         return "rmsse" if self.spec.counts and self.schema.window else "mase"
 
     def baselines(self, batch: Batch) -> dict[str, Output]:

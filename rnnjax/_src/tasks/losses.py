@@ -30,7 +30,7 @@ def cross_entropy(logits: Float[Array, "... classes"], labels: Int[Array, "..."]
 
 @jax.custom_jvp
 def _lean_cross_entropy(logits: Float[Array, "rows classes"], labels: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    """Computes the same in fewer passes over the logits. Its gradient, softmax less one-hot, takes only one."""
+    """Computes the cross-entropy in fewer passes over the logits. Its gradient, softmax less one-hot, takes one."""
     return jax.nn.logsumexp(logits, axis=-1) - jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
 
 

@@ -18,10 +18,9 @@ from rnnjax._src.tasks.report_section import (
     TableViews,
     TrainedRun,
 )
-from rnnjax._src.tasks.scorecard import Baseline
 from rnnjax._src.tasks.task import Task
 
-SHOWN_TARGETS = 3
+_SHOWN_TARGETS = 3
 _SHOWN_STEPS = 300
 _TRUTH_COLOUR = "#1c1f24"
 _FUTURE_COLOUR = "#c2362b"
@@ -46,11 +45,11 @@ def _table_section(task: Task, views: TableViews) -> list[Block]:
         caption += f", with forecasts of {horizon} steps laid end to end"
     if len(views.series) > 1:
         caption += f". The series are ranked by their {task.scorecard().metrics[task.headline()].title}"
-    if len(task.schema.targets) > SHOWN_TARGETS:
-        caption += f". These are the first {SHOWN_TARGETS} of {len(task.schema.targets):,} targets"
+    if len(task.schema.targets) > _SHOWN_TARGETS:
+        caption += f". These are the first {_SHOWN_TARGETS} of {len(task.schema.targets):,} targets"
     blocks: list[Block] = [_PREDICTIONS, Paragraph(f"{caption}.")]
     for view in views.series:
-        for column in range(min(len(task.schema.targets), SHOWN_TARGETS)):
+        for column in range(min(len(task.schema.targets), _SHOWN_TARGETS)):
             blocks.append(_series_chart(task, views, view, column))
     if task.headline() in ("mase", "rmsse"):  # there are many series
         scaled = {name: errors / views.naive_error for name, errors in views.errors.items()}
@@ -58,7 +57,7 @@ def _table_section(task: Task, views: TableViews) -> list[Block]:
     return blocks + _error_by_step(task, views.errors, metric="rmse")
 
 
-def _apart(pieces: np.ndarray, gap: np.ndarray | float = np.nan) -> np.ndarray:
+def _with_gaps(pieces: np.ndarray, gap: np.ndarray | float = np.nan) -> np.ndarray:
     """Lays pieces end to end, with a gap after each one that has several steps."""
     if pieces.shape[1] == 1:
         return pieces[:, 0]
@@ -66,24 +65,26 @@ def _apart(pieces: np.ndarray, gap: np.ndarray | float = np.nan) -> np.ndarray:
 
 
 def _line(stretch: Stretch, column: int, label: str, colour: str | None, width: float) -> Line:
-    x = _apart(stretch.times, stretch.times[:, -1:])
-    return Line(label=label, x=x, y=_apart(stretch.values[..., column]), colour=colour, width=width, dotted=len(x) < 3)
+    x = _with_gaps(stretch.times, stretch.times[:, -1:])
+    return Line(
+        label=label, x=x, y=_with_gaps(stretch.values[..., column]), colour=colour, width=width, dotted=len(x) < 3
+    )
 
 
 def _bands(stretch: Stretch, column: int, label: str, colour: str | None) -> list[Band]:
     if stretch.band is None:
         return []
-    low, high = (_apart(end[..., column]) for end in stretch.band)
-    return [Band(label=label, x=_apart(stretch.times, stretch.times[:, -1:]), low=low, high=high, colour=colour)]
+    low, high = (_with_gaps(end[..., column]) for end in stretch.band)
+    return [Band(label=label, x=_with_gaps(stretch.times, stretch.times[:, -1:]), low=low, high=high, colour=colour)]
 
 
 def _series_chart(task: Task, views: TableViews, view: SeriesView, column: int) -> LineChart:
     target = task.schema.targets[column]
-    rival = task.scorecard().baseline(views.rival)
+    baseline = task.scorecard().baseline(views.baseline_name)
     lines = [
         _line(view.truth, column, "truth", _TRUTH_COLOUR, 1.1),
         _line(view.model, column, "model", None, 1.3),
-        _line(view.baseline, column, rival.label, rival.colour, 0.7),
+        _line(view.baseline, column, baseline.label, baseline.colour, 0.7),
     ]
     bands = _bands(view.model, column, views.band_label, None)
     if view.future is not None:
@@ -110,28 +111,25 @@ def _array_section(task: Task, run: TrainedRun, compared: Comparison) -> list[Bl
     predicted = {name: decoded(output) for name, output in {"model": compared.output, **compared.baselines}.items()}
     shown = np.flatnonzero(~np.isnan(truth).all((1, 2)))[: max(_SHOWN_STEPS // horizon, 1)]
     steps = 1.0 + np.arange(len(shown) * horizon).reshape(-1, horizon)
-    styles = [(truth, Baseline("truth", _TRUTH_COLOUR), 1.3), (predicted["model"], None, 1.3)]
-    rival = task.scorecard().best_baseline(run.baseline_scores)
-    if rival is not None:
-        styles.append((predicted[rival], task.scorecard().baseline(rival), 0.8))
+    drawn = [(truth, "truth", _TRUTH_COLOUR, 1.3), (predicted["model"], "model", None, 1.3)]
+    best = task.scorecard().best_baseline(run.baseline_scores)
+    if best is not None:
+        baseline = task.scorecard().baseline(best)
+        drawn.append((predicted[best], baseline.label, baseline.colour, 0.8))
 
     caption = f"The start of {compared.origin}"
     if horizon > 1:
         caption += f", as forecasts of {horizon} steps laid end to end"
     blocks: list[Block] = [_PREDICTIONS, Paragraph(f"{caption}.")]
-    for column, target in enumerate(targets[:SHOWN_TARGETS]):
+    for column, target in enumerate(targets[:_SHOWN_TARGETS]):
         lines = [
-            _line(Stretch(times=steps, values=values[shown]), column, *_label_and_colour(style), width)
-            for values, style, width in styles
+            _line(Stretch(times=steps, values=values[shown]), column, label, colour, width)
+            for values, label, colour, width in drawn
         ]
         blocks.append(
             LineChart(description=f"predictions of {target}", lines=lines, x_label="target", y_label=target[:40])
         )
     return blocks + _error_by_step(task, {name: values - truth for name, values in predicted.items()}, metric="rmse")
-
-
-def _label_and_colour(baseline: Baseline | None) -> tuple[str, str | None]:
-    return ("model", None) if baseline is None else (baseline.label, baseline.colour)
 
 
 def _error_by_step(task: Task, errors: Errors, metric: str) -> list[Block]:
@@ -151,7 +149,9 @@ def _error_by_step(task: Task, errors: Errors, metric: str) -> list[Block]:
     for name, error in errors.items():
         scored = np.maximum(np.isfinite(error).sum((0, 2)), 1)
         by_step = (np.nansum(np.abs(error / unit) ** power, (0, 2)) / scored) ** (1 / power)
-        label, colour = _label_and_colour(None if name == "model" else scorecard.baseline(name))
+        label, colour = "model", None
+        if name != "model":
+            label, colour = scorecard.baseline(name).label, scorecard.baseline(name).colour
         lines.append(Line(label=label, x=np.arange(1, horizon + 1), y=by_step, colour=colour, dotted=horizon < 50))
     limit = 4 * lines[0].y.max() or np.inf
     above = [line.label for line in lines if line.y.min() > limit]

@@ -76,10 +76,10 @@ class NumericSpec(PooledSpec):
     @property
     def counts(self) -> bool:
         """Whether the loss is the likelihood of counts."""
-        return self.loss in COUNT_LOSSES and self.loss not in REGISTERED  # a user's loss may be older than ours
+        return self.loss in COUNT_LOSSES and self.loss not in REGISTERED  # a user's loss of the same name wins
 
     def asking_for_numbers(self, target_spec: TargetSpec) -> TargetSpec:
-        """Adds what these keys ask of the targets."""
+        """Marks the targets as counts or as non-negative, where these keys say so."""
         return target_spec.model_copy(update={"counts": self.counts, "non_negative": self.non_negative or self.counts})
 
     def levels(self) -> list[float]:
@@ -124,6 +124,7 @@ class Regression(Task[SpecT]):
 
     adds_up_over_time = True
     predicts_numbers = True
+    usual_baselines: tuple[str, ...] = ("mean",)
 
     def __init__(self, spec: SpecT, schema: Schema, head_spec: HeadSpec) -> None:
         super().__init__(spec, schema, head_spec)

@@ -125,7 +125,7 @@ class TableViews:
 
     origin: str  # like "the test split"
     series: Sequence[SeriesView]
-    rival: str  # the name of the baseline that is drawn
+    baseline_name: str  # of the one that is drawn
     band_label: str
     errors: Mapping[str, Float[np.ndarray, "origins steps targets"]]  # of "model" and each baseline, on a sample
     naive_error: Float[np.ndarray, "origins 1 targets"]  # what MASE divides those by

@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from rnnjax._src.data.batching.examples import PADDING, Examples, series_name
+from rnnjax._src.data.batching.examples import PADDING, Examples, SeriesIndex, series_name
 from rnnjax._src.tasks.scorecard import Metric
 from rnnjax._src.tasks.task import Task
 
@@ -19,7 +19,44 @@ _MOST_BLOCKS = 20
 _MOST_GROUPS = 500  # more series are resampled in so many fixed groups
 _WORST_GAIN = -1000.0  # stands in where a resample leaves the baseline without any error
 
-ByMetric = dict[str, Float[np.ndarray, "rows 2 parts"]]  # numerators and denominators, as `task.tally` makes them
+Totals = Float[np.ndarray, "rows 2 parts"]  # numerators and denominators, as `task.tally` makes them
+ByMetric = dict[str, Totals]
+_WHOLE_SERIES = "series"
+
+
+class _Blocks(NamedTuple):
+    """How a split is cut up. Each series has `per_series` blocks, and each of those is one row of the totals."""
+
+    series_keys: list[str]
+    per_series: int
+    row_of_example: Int[np.ndarray, " examples"]
+    resampled: str  # what the bootstrap draws, in the verdict's words
+
+
+def _blocks_of_examples(count: int, has_classes: bool) -> _Blocks:
+    """Cuts up examples that belong to no series, as if they were one."""
+    blocks = min(count, _MOST_BLOCKS)
+    places = np.arange(count)
+    # Neighbours may be overlapping windows and so stay together, but classes often come sorted and so are dealt out.
+    rows = places % blocks if has_classes else places * blocks // count
+    return _Blocks(series_keys=[""], per_series=blocks, row_of_example=rows, resampled="blocks of examples")
+
+
+def _blocks_of_series(index: SeriesIndex, starts: Int[np.ndarray, " examples"]) -> _Blocks:
+    """Keeps each series whole if there are enough to resample, and else cuts them all into blocks of time."""
+    present, firsts, series, lengths = np.unique(
+        index.series_at(starts), return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(present) >= _FEWEST_SERIES:
+        resampled = _WHOLE_SERIES
+        blocks = 1
+    else:
+        resampled = "blocks of time"
+        blocks = int(np.clip(lengths.max() // index.reach, 1, _MOST_BLOCKS))
+    place_in_series = np.arange(len(starts)) - firsts[series]
+    block = place_in_series * blocks // lengths[series]
+    keys = [index.keys[number] for number in present]
+    return _Blocks(series_keys=keys, per_series=blocks, row_of_example=series * blocks + block, resampled=resampled)
 
 
 class Tallies:
@@ -29,70 +66,57 @@ class Tallies:
         self._task = task
         self._model: ByMetric = {}
         self._baselines: dict[str, ByMetric] = {}
-        count = len(examples)
-        index = examples.series
-        if index is None:
-            self._keys = [""]
-            self._resampled = "blocks of examples"
-            self._blocks = min(count, _MOST_BLOCKS)
-            # Neighbours may be overlapping windows and so stay together, but classes often come sorted.
-            places = np.arange(count)
-            self._row_of_example = places % self._blocks if task.schema.classes else places * self._blocks // count
-            return
-
-        present, firsts, series, lengths = np.unique(
-            index.series_at(examples.starts), return_index=True, return_inverse=True, return_counts=True
-        )
-        self._keys = [index.keys[number] for number in present]
-        if len(present) >= _FEWEST_SERIES:
-            self._resampled = "series"
-            self._blocks = 1
+        if examples.series is None:
+            self._blocks = _blocks_of_examples(len(examples), has_classes=bool(task.schema.classes))
         else:
-            self._resampled = "blocks of time"
-            self._blocks = int(np.clip(lengths.max() // index.reach, 1, _MOST_BLOCKS))
-        block = (np.arange(count) - firsts[series]) * self._blocks // lengths[series]
-        self._row_of_example = series * self._blocks + block
+            self._blocks = _blocks_of_series(examples.series, examples.starts)
 
     def add(self, indices: Int[np.ndarray, " batch"], model: ByMetric, baselines: Mapping[str, ByMetric]) -> None:
         """Adds the tallies of a batch, whose rows hold these examples."""
         is_example = indices != PADDING
-        rows = self._row_of_example[indices[is_example]]
-        pairs = [(self._model, model), *((self._baselines.setdefault(name, {}), baselines[name]) for name in baselines)]
-        for totals, by_metric in pairs:
-            for metric, by_example in by_metric.items():
+        rows = self._blocks.row_of_example[indices[is_example]]
+        row_count = len(self._blocks.series_keys) * self._blocks.per_series
+
+        def add_to(totals: ByMetric, of_batch: ByMetric) -> None:
+            for metric, by_example in of_batch.items():
                 if metric not in totals:
-                    totals[metric] = np.zeros((len(self._keys) * self._blocks, *by_example.shape[1:]))
+                    totals[metric] = np.zeros((row_count, *by_example.shape[1:]))
                 np.add.at(totals[metric], rows, by_example[is_example])
+
+        add_to(self._model, model)
+        for name, of_batch in baselines.items():
+            add_to(self._baselines.setdefault(name, {}), of_batch)
 
     def comparison(self, baseline_scores: Mapping[str, Mapping[str, float | None]]) -> dict[str, Any]:
         """Returns a summary's entries "gain" and "series", as far as the task and the data have them."""
         scorecard = self._task.scorecard()
-        name = scorecard.comparable(baseline_scores)
-        rival = scorecard.best_baseline(baseline_scores)
-        if rival is None or name not in self._model:
+        metric = scorecard.comparable(baseline_scores)
+        baseline = scorecard.best_baseline(baseline_scores)
+        if baseline is None or metric not in self._model:
             return {}
-        ours = self._model[name]
-        theirs = self._baselines[rival][name]
-        gain: dict[str, Any] = {"metric": name, "baseline": rival, **self._interval(name, ours, theirs)}
-        if len(self._keys) == 1:
+        ours = self._model[metric]
+        theirs = self._baselines[baseline][metric]
+        gain: dict[str, Any] = {"metric": metric, "baseline": baseline, **self._interval(metric, ours, theirs)}
+        if len(self._blocks.series_keys) == 1:
             return {"gain": gain}
 
-        by_series = {metric: self._scores(metric, self._by_series(totals)) for metric, totals in self._model.items()}
-        by_series["baseline"] = self._scores(name, self._by_series(theirs))
-        if not scorecard.metrics[name].is_share:  # a series may hold one class, which the baseline then always gets
-            wins = by_series[name] < by_series["baseline"]
-            gain["series_compared"] = int(np.isfinite(by_series["baseline"]).sum())
-            gain["series_won"] = float(wins.sum() / max(gain["series_compared"], 1))
+        by_series = {name: self._series_scores(name, totals) for name, totals in self._model.items()}
+        by_series["baseline"] = self._series_scores(metric, theirs)
+        if not scorecard.metrics[metric].is_share:  # a series may hold one class, which the baseline then always gets
+            gain |= _series_won(by_series[metric], by_series["baseline"])
         rows = np.stack(list(by_series.values()), axis=1).tolist()
         series = {
-            series_name(key): dict(zip(by_series, row, strict=True)) for key, row in zip(self._keys, rows, strict=True)
+            series_name(key): dict(zip(by_series, row, strict=True))
+            for key, row in zip(self._blocks.series_keys, rows, strict=True)
         }
         return {"gain": gain, "series": series}
 
-    def _by_series(self, totals: np.ndarray) -> Float[np.ndarray, "series 2 parts"]:
-        return totals.reshape(len(self._keys), self._blocks, *totals.shape[1:]).sum(1)
+    def _series_scores(self, metric: str, totals: Totals) -> Float[np.ndarray, " series"]:
+        """Returns the metric of each series, from the sum of its blocks."""
+        by_block = totals.reshape(len(self._blocks.series_keys), self._blocks.per_series, *totals.shape[1:])
+        return self._scores(metric, by_block.sum(1))
 
-    def _scores(self, metric: str, totals: Float[np.ndarray, "rows 2 parts"]) -> Float[np.ndarray, " rows"]:
+    def _scores(self, metric: str, totals: Totals) -> Float[np.ndarray, " rows"]:
         """Returns the metric of each row, or NaN where nothing counts."""
         part = totals[:, 0]
         whole = totals[:, 1]
@@ -100,27 +124,35 @@ class Tallies:
             ratios = part / np.where(whole > 0, whole, 1)
             return self._task.from_tally(metric, ratios.sum(1) / (whole > 0).sum(1))
 
-    def _interval(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> dict[str, object]:
+    def _interval(self, metric: str, ours: Totals, theirs: Totals) -> dict[str, object]:
         """Returns a 95% interval of the gain by a paired bootstrap, whose ends are None for too little data."""
-        used = np.flatnonzero(ours[:, 1].any(1))
-        units, group = np.unique(used if self._resampled == "series" else used % self._blocks, return_inverse=True)
-        described = {"resampled": self._resampled, "count": len(units)}
+        used = np.flatnonzero(ours[:, 1].any(1))  # the rows in which anything counts
+        # The same block of all series is one unit, since series often move together.
+        unit_of_row = used if self._blocks.resampled == _WHOLE_SERIES else used % self._blocks.per_series
+        units, unit_numbers = np.unique(unit_of_row, return_inverse=True)
+        described = {"resampled": self._blocks.resampled, "count": len(units)}
         if len(units) < _FEWEST_BLOCKS:
             return {"low": None, "high": None, **described}
 
         groups = min(len(units), _MOST_GROUPS)
         draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), _RESAMPLES)
 
-        def resampled(totals: np.ndarray) -> Float[np.ndarray, " resamples"]:
+        def resampled(totals: Totals) -> Float[np.ndarray, " resamples"]:
             by_group = np.zeros((groups, *totals.shape[1:]))
-            np.add.at(by_group, group % groups, totals[used])
+            np.add.at(by_group, unit_numbers % groups, totals[used])
             with np.errstate(invalid="ignore"):
-                return self._scores(name, np.einsum("rg,g...->r...", draws, by_group))
+                return self._scores(metric, np.einsum("rg,g...->r...", draws, by_group))
 
-        gains = _gains(self._task.scorecard().metrics[name], resampled(ours), resampled(theirs))
+        gains = _gains(self._task.scorecard().metrics[metric], resampled(ours), resampled(theirs))
         tail = _tail(groups)
         low, high = np.quantile(gains, [tail, 1 - tail]).tolist()
         return {"low": low, "high": high, **described}
+
+
+def _series_won(ours: Float[np.ndarray, " series"], theirs: Float[np.ndarray, " series"]) -> dict[str, float]:
+    """Returns how many series the baseline has an error for, and the share of those on which the model's is lower."""
+    compared = int(np.isfinite(theirs).sum())
+    return {"series_compared": compared, "series_won": float((ours < theirs).sum() / max(compared, 1))}
 
 
 def _gains(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from rnnjax._src.nn.model import HeadSpec, Model, ModelCarry
 from rnnjax._src.nn.network import Network
 from rnnjax._src.ops.sequence import Seq
 from rnnjax._src.tasks.chunked import Measure, Remainder, run_in_chunks
-from rnnjax._src.tasks.losses import REGISTERED
+from rnnjax._src.tasks.losses import REGISTERED as REGISTERED_LOSSES
 from rnnjax._src.tasks.metrics import REGISTERED as REGISTERED_METRICS
 from rnnjax._src.tasks.metrics import Comparands, MetricName, metric_by_name, summed_metric
 from rnnjax._src.tasks.report_section import Block, TrainedRun
@@ -35,7 +35,7 @@ from rnnjax._src.tasks.scorecard import LOSS, Baseline, Metric, Scorecard
 Output = Float[Array, "batch steps outputs"]  # scaled values, or logits
 Metrics = dict[str, float]
 Objective = Callable[..., object]  # the user's objective(model, batch, keys)
-_OWN = "registered/"  # sets the sums of a registered metric apart from the task's
+_REGISTERED_SUM = "registered/"  # sets the sums of a registered metric apart from the task's
 TALLY = "tally/"  # before a metric's name among the sums: see `tally`
 _SAMPLE_WEIGHT = "/sample_weight"  # the sum of the user's sample weights, if there are any
 AnyArray = TypeVar("AnyArray", np.ndarray, Array)  # NumPy's on the host, or JAX's while an export is traced
@@ -180,6 +180,7 @@ class Task(Generic[SpecT]):
         logged_names: the names of what `logged` gives.
         reads_whole_splits: some metrics come from `split_metrics`, and not from sums.
         predicts_numbers: a target less its prediction is a residual, so a run on a table can be backtested.
+        usual_baselines: those for a backtest to show where no verdict has chosen one, in order of preference.
         objective: the user's own objective, if the task runs one and has been given it.
     """
 
@@ -188,6 +189,7 @@ class Task(Generic[SpecT]):
     logged_names: tuple[str, ...] = ()
     reads_whole_splits: bool = False
     predicts_numbers: bool = False
+    usual_baselines: tuple[str, ...] = ()
     objective: Objective | None = None
 
     def __init_subclass__(cls) -> None:
@@ -206,9 +208,9 @@ class Task(Generic[SpecT]):
                 "Remove task.head: false, or what needs the head."
             )
         self.loss_name: str = getattr(spec, "loss", "")
-        self.registered_loss = REGISTERED.get(self.loss_name)
+        self.registered_loss = REGISTERED_LOSSES.get(self.loss_name)
         self.outputs_per_prediction = 1
-        self._own_metrics = spec.metrics if isinstance(spec, BuiltInTaskSpec) else []
+        self._registered_metrics = spec.metrics if isinstance(spec, BuiltInTaskSpec) else []
         # A stream masks the start of each series itself.
         self._warmup = 0 if schema.carried else spec.target_spec().warmup
 
@@ -317,7 +319,10 @@ class Task(Generic[SpecT]):
 
     def registered_sums(self, output: Output, batch: Batch) -> dict[str, Array]:
         """Returns the sums of the metrics under `task.metrics`."""
-        return {_OWN + name: summed_metric(name, self.comparands(output, batch)) for name in self._own_metrics}
+        return {
+            _REGISTERED_SUM + name: summed_metric(name, self.comparands(output, batch))
+            for name in self._registered_metrics
+        }
 
     def count(self, batch: Batch) -> Int[Array, ""]:
         """Counts the examples that are scored."""
@@ -332,7 +337,7 @@ class Task(Generic[SpecT]):
             raise DataError("data.sample_weight: every target that is to be scored has the weight 0. Check the split.")
         metrics = {"loss": mean(sums["loss"], sums["weight"])} if "loss" in sums else {}
         metrics["count"] = int(sums["count"])
-        return metrics | {name: mean(*sums[_OWN + name]) for name in self._own_metrics}
+        return metrics | {name: mean(*sums[_REGISTERED_SUM + name]) for name in self._registered_metrics}
 
     def from_tally(self, metric: str, ratio: np.ndarray) -> np.ndarray:
         """Turns the ratio that a `tally` gives into that metric."""
@@ -377,7 +382,7 @@ class Task(Generic[SpecT]):
     def scorecard(self) -> Scorecard:
         """Gathers what the task declares about its scores."""
         metrics = {"loss": LOSS, **self.spec.known_metrics}
-        metrics |= {name: find_metric(name) for name in self._own_metrics}
+        metrics |= {name: find_metric(name) for name in self._registered_metrics}
         scorecard = Scorecard(headline=self.headline(), metrics=metrics, baselines=self.spec.known_baselines)
         if self.registered_loss is None:
             return scorecard

@@ -77,6 +77,5 @@ def rescaled(
     spread = jnp.where(variance > 0, divisor, 0)  # so that a flat window is continued exactly
     if relative:
         return changes.values / divisor, WindowScale(centre=last, spread=spread, origin=origin)
-    return (changes.values - mean_change) / divisor, WindowScale(
-        centre=last + mean_change, spread=spread, origin=origin
-    )
+    standardised = (changes.values - mean_change) / divisor
+    return standardised, WindowScale(centre=last + mean_change, spread=spread, origin=origin)

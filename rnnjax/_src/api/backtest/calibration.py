@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from rnnjax._src.api.backtest.rolling import Splits, predict_from, sampled
+from rnnjax._src.api.backtest.rolling import ByOrigin, Splits, predict_from, sampled
 from rnnjax._src.api.contents import RunContents
 from rnnjax._src.base.log import note
 from rnnjax._src.base.spec import Spec
@@ -21,8 +21,8 @@ class Calibration(Spec):
     Attributes:
         steps: the updates that the run had done.
         by_series: the mean absolute residual of each target, by a series' key.
-        of_naive: that over the series' naive error, on average. It gives the residual of any other series.
-        by_step: for each step ahead and each target, the root mean square of the residuals in those units.
+        of_naive: the mean ratio of a residual to its series' naive error, which gives that of a new series.
+        by_step: for each step ahead and each target, the root mean square of the residuals over `by_series`.
         sizes: evenly spaced quantiles of the absolute standardised residuals.
         last_times: under "train" and "val", the last time that each series has in that split.
     """
@@ -58,6 +58,7 @@ class Calibration(Spec):
 
 
 def _last_times(history: History, inside: np.ndarray) -> dict[str, int | float]:
+    """Returns the last time that each series has among the rows `inside`, if it has any."""
     last_rows = np.maximum.reduceat(np.where(inside, np.arange(len(inside)), -1), history.panel.borders[:-1])
     pairs = zip(history.panel.series_keys(), history.ticks()[last_rows].tolist(), last_rows, strict=True)
     return {key: tick for key, tick, row in pairs if row >= 0}
@@ -69,6 +70,30 @@ def _mean(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
     return np.where(np.isfinite(means) & (means > 0), means, 1)
 
 
+def _usual_residuals(
+    residuals: ByOrigin,
+    series: Int[np.ndarray, " origins"],
+    rows_in_split: Int[np.ndarray, " series"],
+    *,
+    naive: Float[np.ndarray, "series targets"],
+    of_naive: Float[np.ndarray, " targets"],
+) -> Float[np.ndarray, "series targets"]:
+    """Returns each series' mean absolute residual, shrunk towards `of_naive` times its naive error.
+
+    The fewer rows a series has in the split, the more that prior counts.
+    """
+    naive = np.where(np.isnan(naive), np.fmin.reduce(naive, initial=1), naive)  # a constant series gets the smallest
+    totals = np.zeros(naive.shape)
+    counts = np.zeros(naive.shape)
+    np.add.at(totals, series, np.nansum(residuals, 1))
+    np.add.at(counts, series, np.isfinite(residuals).sum(1))
+    # Neighbouring forecasts share their targets, so the evidence is the rows and not the residuals.
+    rows = np.minimum(counts, rows_in_split[:, None])
+    measured = rows * totals / np.maximum(counts, 1)
+    prior = _PRIOR_ROWS * of_naive * naive
+    return (measured + prior) / (rows + _PRIOR_ROWS)
+
+
 def calibrate(run: RunContents, splits: Splits) -> Calibration:
     """Measures the residuals on the validation split, or if there is none on the test split or else on training."""
     split = next(split for split in ("val", "test", "train") if split in splits)
@@ -76,26 +101,21 @@ def calibrate(run: RunContents, splits: Splits) -> Calibration:
         note(f"the run has no validation split, so its intervals and its threshold come from the {split} split.")
     history, inside = splits[split]
     predicted = predict_from(run, history, sampled(history, history.origins(inside)))
-    sizes = np.abs(predicted.truth - predicted.model)
+    residuals = np.abs(predicted.truth - predicted.model)
     series = history.series_of(predicted.origins)
     naive = history.naive_error(history.panel.borders[:-1])
-    of_naive = _mean(sizes / naive[series, None], (0, 1))
-    naive = np.where(np.isnan(naive), np.fmin.reduce(naive, initial=1), naive)  # a constant series hardly errs
+    of_naive = _mean(residuals / naive[series, None], (0, 1))
+    rows_in_split = np.add.reduceat(inside, history.panel.borders[:-1])
+    usual = _usual_residuals(residuals, series, rows_in_split, naive=naive, of_naive=of_naive)
 
-    totals, counts = np.zeros((2, *naive.shape))
-    np.add.at(totals, series, np.nansum(sizes, 1))
-    np.add.at(counts, series, np.isfinite(sizes).sum(1))
-    # Neighbouring forecasts share their targets, so the evidence is the rows and not the residuals.
-    rows = np.minimum(counts, np.add.reduceat(inside, history.panel.borders[:-1])[:, None])
-    usual = (rows * totals / np.maximum(counts, 1) + _PRIOR_ROWS * of_naive * naive) / (rows + _PRIOR_ROWS)
-
-    relative = sizes / usual[series, None]
+    relative = residuals / usual[series, None]
     by_step = np.sqrt(_mean(np.square(relative), 0))
+    standardised = relative / by_step
     return Calibration(
         steps=run.summary["steps"],
         by_series=dict(zip(history.panel.series_keys(), usual.tolist(), strict=True)),
         of_naive=of_naive.tolist(),
         by_step=by_step.tolist(),
-        sizes=np.nan_to_num(np.nanquantile(relative / by_step, _QUANTILES)).round(5).tolist(),
+        sizes=np.nan_to_num(np.nanquantile(standardised, _QUANTILES)).round(5).tolist(),
         last_times={name: _last_times(*splits[name]) for name in ("train", "val") if name in splits},
     )

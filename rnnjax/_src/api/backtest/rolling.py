@@ -40,15 +40,12 @@ class Predicted(NamedTuple):
         return jax.tree.map(lambda array: array[kept], self)
 
 
-def can_backtest(run: RunContents) -> bool:
-    """Says whether the run predicts numbers from a table."""
-    return run.predictor.bundle.task.predicts_numbers and run.predictor.bundle.task.schema.columns != []
-
-
 def _table(run: RunContents) -> tuple[TableSpec, object]:
+    """Returns the config of the run's table, and any data that Python passed. Refuses a run that has no backtest."""
     config = run.predictor.config
+    task = run.predictor.bundle.task
     spec, given = config.data.as_table(run.data) or (None, None)
-    if not isinstance(spec, TableSpec) or not can_backtest(run):
+    if not isinstance(spec, TableSpec) or not task.predicts_numbers or not task.schema.columns:
         raise ConfigError(
             f"a backtest needs a forecast or a regression that was trained on a table, and this run is "
             f"{config.task.type} on {config.data.type}. Use evaluate or predict."
@@ -82,7 +79,7 @@ def sampled(history: History, origins: Origins) -> Origins:
 
 
 def _is_among(numbers: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """Does what `np.isin` does, without sorting its second argument again for every batch."""
+    """Says which numbers are in a sorted array. `np.isin` would sort that again for every batch."""
     return rising[np.searchsorted(rising, numbers).clip(max=len(rising) - 1)] == numbers
 
 

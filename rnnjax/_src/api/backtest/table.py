@@ -1,11 +1,10 @@
 """Does the work of `Run.backtest`: chooses the origins, refits if asked, and lays the result out as a table."""
 
-import numbers
-
 import jax
 import numpy as np
 import pandas as pd
 
+from rnnjax._src.api.arguments import require_count, require_share
 from rnnjax._src.api.backtest.calibration import Calibration, calibrate
 from rnnjax._src.api.backtest.rolling import Predicted, predict_from, read_history, read_splits
 from rnnjax._src.api.contents import RunContents
@@ -30,7 +29,13 @@ def backtest(
     false_alarms: float,
 ) -> pd.DataFrame:
     """Returns the table that `Run.backtest` describes."""
-    _check_arguments({"stride": stride, "last": last}, {"level": level, "false_alarms": false_alarms})
+    if stride is not None:
+        require_count("stride", stride)
+    if last is not None:
+        require_count("last", last)
+    if level is not None:
+        require_share("level", level)
+    require_share("false_alarms", false_alarms)
     if data is None:
         raise DataError("there is no data to backtest on. Pass a DataFrame or the path of a file.")
     history = read_history(run, data)
@@ -61,15 +66,6 @@ def backtest(
         )
     values = _values(run, history, predicted, calibration, level, false_alarms)
     return _frame(run, history, predicted, splits, values)
-
-
-def _check_arguments(counts: dict[str, object], shares: dict[str, object]) -> None:
-    for name, count in counts.items():
-        if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1):
-            raise ConfigError(f"{name} must be a whole number of at least 1, but is {count!r}.")
-    for name, share in shares.items():
-        if share is not None and not (isinstance(share, numbers.Real) and 0 < float(share) < 1):
-            raise ConfigError(f"{name} must be a share between 0 and 1, but is {share!r}.")
 
 
 def _calibration_of(run: RunContents, data: object) -> Calibration:
@@ -129,7 +125,7 @@ def _values(
     return {
         "truth": predicted.truth,
         "forecast": predicted.model,
-        "baseline": predicted.baselines[rival_of(run, predicted)],
+        "baseline": predicted.baselines[baseline_to_show(run, predicted)],
         "residual": residual,
         "lower": lower,
         "upper": upper,
@@ -138,10 +134,11 @@ def _values(
     }
 
 
-def rival_of(run: RunContents, predicted: Predicted) -> str:
+def baseline_to_show(run: RunContents, predicted: Predicted) -> str:
     """Names the baseline that the verdict compares with, or without a verdict the usual one."""
-    best = run.predictor.bundle.task.scorecard().best_baseline(run.summary["baselines"])
-    return next(name for name in (best, "seasonal", "last_value", "mean") if name in predicted.baselines)
+    task = run.predictor.bundle.task
+    best = task.scorecard().best_baseline(run.summary["baselines"])
+    return next(name for name in (best, *task.usual_baselines) if name in predicted.baselines)
 
 
 def band_of(
@@ -168,16 +165,16 @@ def _frame(
     schema = run.predictor.bundle.task.schema
     rows = history.target_rows(predicted.origins).ravel()
     origins = np.repeat(predicted.origins, history.steps)
-    ours: dict[str, object] = {"origin": history.times(origins), "step": rows - origins, "split": splits}
+    results: dict[str, object] = {"origin": history.times(origins), "step": rows - origins, "split": splits}
     for column, target in enumerate(schema.targets):
         prefix = f"{target}_" if len(schema.targets) > 1 else ""
-        ours |= {prefix + name: array[..., column].ravel() for name, array in values.items()}
+        results |= {prefix + name: array[..., column].ravel() for name, array in values.items()}
 
     keys = {}
     ids = history.panel.ids
     by_name = [] if ids is None else [(name, ids.get_level_values(name)[history.series_of(rows)]) for name in ids.names]
     for name, column in [*by_name, (schema.time or "time", history.times(rows))]:
-        while name in ours or name in keys:
+        while name in results or name in keys:
             name += "_"
         keys[name] = column
-    return pd.DataFrame(keys | ours)
+    return pd.DataFrame(keys | results)

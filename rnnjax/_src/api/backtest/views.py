@@ -5,7 +5,7 @@ import pandas as pd
 
 from rnnjax._src.api.backtest.calibration import Calibration
 from rnnjax._src.api.backtest.rolling import Predicted, Splits, predict_from, sampled
-from rnnjax._src.api.backtest.table import USUAL_LEVEL, band_of, rival_of
+from rnnjax._src.api.backtest.table import USUAL_LEVEL, band_of, baseline_to_show
 from rnnjax._src.api.contents import RunContents
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.data.batching.examples import series_name
@@ -32,16 +32,16 @@ def table_views(run: RunContents, splits: Splits, calibration: Calibration) -> T
 
     sample = sampled(history, origins)
     predicted = predict_from(run, history, np.union1d(sample, np.concatenate(list(shown.values()))))
-    rival = rival_of(run, predicted)
-    views = [
-        _view(run, history, calibration, predicted.only(np.isin(predicted.origins, shown[number])), rival, title)
-        for number, title in titles.items()
-    ]
+    baseline = baseline_to_show(run, predicted)
+    views = []
+    for number, title in titles.items():
+        of_series = predicted.only(np.isin(predicted.origins, shown[number]))
+        views.append(_view(run, history, calibration, of_series, baseline, title))
     predicted = predicted.only(np.isin(predicted.origins, sample))
     return TableViews(
         origin=f"the {SPLIT_NAMES[split]} split",
         series=views,
-        rival=rival,
+        baseline_name=baseline,
         band_label=f"{USUAL_LEVEL:.0%} interval" if predicted.band is None else "outer quantiles",
         errors={
             name: values - predicted.truth for name, values in {"model": predicted.model, **predicted.baselines}.items()
@@ -82,7 +82,7 @@ def _plotted(times: pd.Index) -> np.ndarray:
 
 
 def _view(
-    run: RunContents, history: History, calibration: Calibration, predicted: Predicted, rival: str, title: str
+    run: RunContents, history: History, calibration: Calibration, predicted: Predicted, baseline: str, title: str
 ) -> SeriesView:
     rows = history.target_rows(predicted.origins)
     number = int(history.series_of(predicted.origins[0]))
@@ -97,7 +97,7 @@ def _view(
         title=title,
         truth=Stretch(times=_plotted(history.times(truth_rows))[None], values=history.truth(truth_rows)[None]),
         model=Stretch(times=times, values=predicted.model, band=band),
-        baseline=Stretch(times=times, values=predicted.baselines[rival]),
+        baseline=Stretch(times=times, values=predicted.baselines[baseline]),
         future=_future(run, history.rows(rows_of_series), deviations[-1], calibration) if reaches_the_end else None,
     )
 
