@@ -174,3 +174,11 @@ def test_a_season_is_found_though_rows_are_absent(guessed):
 def test_two_subjects_are_one_to_train_on_and_one_to_test(guessed):
     log = long_runs().query("subject < 'p2'").assign(t=lambda log: log.index).drop(columns="session")
     assert guessed(log, target="activity").data.split == [1, 0, 1]
+
+
+@pytest.mark.parametrize("key", ["sample_weight", "group"])
+def test_a_column_with_another_part_to_play_is_not_listed_as_an_input(key, guessed):
+    frame = long_table(RNG.normal(size=(4, 600)).cumsum(1))
+    frame["drifting"] = np.tile(np.linspace(0, 9, 600), 4)
+    frame["other"] = RNG.uniform(1, 2, len(frame)) if key == "sample_weight" else np.tile(np.repeat([1, 2], 600), 2)
+    assert guessed(frame, "data.series=unique_id", f"data.{key}=other").data.inputs == ["y"]

@@ -76,3 +76,21 @@ def test_arff_with_numbered_attributes_holds_sequences(tmp_path, second, kind):
     head = f"@relation r\n@attribute t1 real\n@attribute {second} real\n@attribute c {{a,b}}\n@data\n"
     (tmp_path / "a.arff").write_text(head + "".join(f"{x[0]},{x[1]},{'ab'[int(x[0] > 5)]}\n" for x in X[:, 0]))
     assert guessed("a.arff", "c")["data"]["type"] == kind
+
+
+@pytest.mark.parametrize(
+    "time_format, note, kind",
+    [("%Y-%m-%d %H:%M:%S", "it is {}", "documents"), ("%d %b %Y %H:%M", "id{}", "table")],
+    ids=["short sentences", "dates with spaces"],
+)
+def test_long_timestamps_do_not_decide_whether_a_table_holds_sentences(time_format, note, kind):
+    times = pd.date_range("2020", periods=120, freq="h").strftime(time_format)
+    frame = pd.DataFrame({"date": times, "note": map(note.format, range(120)), "label": ["good", "bad"] * 60})
+    frame.to_parquet("a.parquet")
+    assert guessed("a.parquet", "label")["data"]["type"] == kind
+
+
+def test_a_numbered_target_that_is_absent_is_an_error_even_if_the_header_is_set_to_null():
+    pd.DataFrame(WALKS.T, columns=list("abcd")).to_csv("a.csv", index=False)
+    with pytest.raises(rnnjax.DataError, match="--target"):
+        init("a.csv", targets=["7"], output=None, overrides=["data.header=null"], task=None, series=None, horizon=None)

@@ -36,7 +36,7 @@ def parse_arguments(words: Sequence[str]) -> tuple[str | None, argparse.Namespac
     """Returns the subcommand, or None for `--version`, and its arguments. Exits with a message if they are wrong."""
     parser, commands = _parsers()
     if words and words[0] == "--json":  # it may also come before the subcommand
-        words = [*words[1:], "--json"]
+        words = [*words[1:2], "--json", *words[2:]]
     if words and words[0] in commands and "--" in words:  # which `parse_intermixed_args` does not honour
         return words[0], commands[words[0]].parse_args(words[1:])
     if words and words[0] in commands:

@@ -11,7 +11,7 @@ from rnnjax._src.base.errors import ConfigError, DataError, suggest
 from rnnjax._src.base.files import write_output
 from rnnjax._src.base.log import held_notes
 from rnnjax._src.base.yaml_documents import parse_yaml
-from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.draft import Draft, name_or_number, one_or_list
 from rnnjax._src.cli.init.forecasts import patch_steps
 from rnnjax._src.cli.init.sequences import guess_sequences, guess_tsf, guess_wide, is_arff_of_sequences
 from rnnjax._src.cli.init.tables import guess_order, guess_table
@@ -31,6 +31,7 @@ from rnnjax._src.data.source import Dataset
 from rnnjax._src.data.table.reading import request_of
 from rnnjax._src.data.table.spec import TableSpec
 from rnnjax._src.data.table.times import find_time_columns
+from rnnjax._src.tasks.task import StartingValues
 from rnnjax._src.training.job import build_job, prepare_data
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet", ".feather", ".arrow", ".jsonl", ".json", ".arff"}
@@ -117,8 +118,8 @@ def _looks_like_a_table(file: str) -> bool:
 def _guess_columns(draft: Draft, file: str, targets: list[str]) -> None:
     """Reads a file of rows, and takes it for a table of measurements or for one of texts."""
     if draft.value("data.wide"):
-        for key, value in {"series": "series", "time": "time"}.items():
-            draft.guess(f"data.{key}", value)
+        draft.guess("data.series", "series")
+        draft.guess("data.time", "time")
     keys = {key: value for key, value in draft.document["data"].items() if key not in _KEYS_OF_TEXTS_ALONE}
     config = read_config({"data": {**keys, "type": "table", "targets": targets or ["?"]}}, (), None)
     spec = cast(TableSpec, config.data)
@@ -138,18 +139,14 @@ def _guess_columns(draft: Draft, file: str, targets: list[str]) -> None:
         return
     if not targets:
         raise ConfigError(f"name the column to predict with --target. {suggest('', table.frame.columns)}")
-    if targets[0].isdecimal() and targets[0] not in table.frame and spec.header is None:
+    if targets[0].isdecimal() and targets[0] not in table.frame and "header" not in keys:
         draft.guess("data.header", False, "the target is given by its number")
         _guess_columns(draft, file, targets)
         return
 
     targets = [_column_name(table, name, "--target") for name in targets]
     if spec.series:
-        names = spec.id_columns
-        if len(names) == 1 and names[0] not in table.frame:
-            names = names[0].split(",")
-        names = [_column_name(table, name, "--series") for name in names]
-        draft.document["data"]["series"] = names[0] if len(names) == 1 else names
+        draft.document["data"]["series"] = one_or_list(_series_names(table, spec.id_columns))
     text_column = _text_column(table, targets[0], draft.target_layout)
     if text_column is not None:
         _guess_text(draft, table, targets[0], text_column)
@@ -165,6 +162,13 @@ def _column_name(table: Table, name: str, flag: str) -> str:
         by_folded_name = {folded(column): column for column in table.frame}
         name = by_folded_name.get(folded(name), name)
     return table.column(name, flag).name
+
+
+def _series_names(table: Table, names: list[str]) -> list[str]:
+    """Returns the table's own names for the id columns, which `--series` may have joined with commas."""
+    if len(names) == 1 and names[0] not in table.frame:
+        names = names[0].split(",")
+    return [_column_name(table, name, "--series") for name in names]
 
 
 def _is_prose(table: Table, name: str) -> bool:
@@ -190,7 +194,7 @@ def _text_column(table: Table, target: str, layout: TargetLayout | None) -> str 
         return None
 
     numbers = [name for name in others if frame[name].dtype.kind == "f"]
-    has_sentences = _mean_spaces(table, prose[0]) >= 2
+    has_sentences = _mean_spaces(table, texts[0]) >= 2
     if (times or numbers) and not has_sentences:
         return None
     has_few_labels = frame[target].nunique() <= max(len(frame) // 20, min(len(frame) // 4, 10))
@@ -218,12 +222,8 @@ def _guess_text(draft: Draft, table: Table | None, target: str, text_column: str
     for key in _KEYS_OF_TABLES_ALONE:
         draft.document["data"].pop(key, None)
     if text_column is not None:
-        draft.guess(text_key, _name_or_number(text_column), "the column with the most text")
-    draft.guess(target_key, _name_or_number(target))
-
-
-def _name_or_number(column: str) -> str | int:
-    return int(column) if column.isdecimal() else column
+        draft.guess(text_key, name_or_number(text_column), "the column with the most text")
+    draft.guess(target_key, name_or_number(target))
 
 
 def _reads_as_text(draft: Draft, target: str) -> bool:
@@ -238,27 +238,35 @@ def _reads_as_text(draft: Draft, target: str) -> bool:
     return False
 
 
+def _guess_model(draft: Draft, config: Config, dataset: Dataset, start: StartingValues) -> None:
+    """Fills in one recurrent layer, and before it a layer of patches if a forecast's window is long."""
+    encoder: dict[str, object] = {"type": "gru", "size": start.size, "name": "encoder"}
+    if draft.value("data.type") != "table":  # the examples are whole sequences, not windows on the past
+        if start.bidirectional and not draft.value("data.next_step"):
+            encoder["bidirectional"] = True
+        for key, (value, reason) in start.whole_sequence_keys.items():
+            draft.guess(f"task.{key}", value, reason)
+
+    patch = 1
+    if _is_forecast(draft):
+        patch = patch_steps(config.data.trained_window() or 1, config.task.target_spec().seasons_in(dataset.schema))
+    reason = f"sized for {len(dataset.splits['train']):,} training examples"
+    if patch == 1:
+        draft.guess("model", [encoder], reason)
+    else:
+        patches = {"type": "conv1d", "size": start.size, "stride": patch, "activation": "relu", "name": "patches"}
+        draft.guess("model", [patches, encoder], f"{reason}, and reading the window in patches of {patch} steps")
+
+
+def _is_forecast(draft: Draft) -> bool:
+    return draft.value("data.type") == "table" and draft.target_layout is TargetLayout.FUTURE
+
+
 def _guess_training(draft: Draft, config: Config, dataset: Dataset) -> None:
     """Fills in the model, the optimizer and the length of training, from the task's starting values."""
     examples = len(dataset.splits["train"])
     start = config.task.starting_values(examples, dataset.splits["train"].layout.span)
-    layer: dict[str, object] = {"type": "gru", "size": start.size, "name": "encoder"}
-    if draft.value("data.type") != "table":  # the examples are whole sequences, not windows on the past
-        if start.bidirectional and not draft.value("data.next_step"):
-            layer["bidirectional"] = True
-        for key, (value, reason) in start.whole_sequence_keys.items():
-            draft.guess(f"task.{key}", value, reason)
-    layers = [layer]
-    reason = f"sized for {examples:,} training examples"
-    is_forecast = draft.value("data.type") == "table" and draft.target_layout is TargetLayout.FUTURE
-    seasons = config.task.target_spec().seasons_in(dataset.schema)
-    patch = patch_steps(config.data.trained_window() or 1, seasons) if is_forecast else 1
-    if patch > 1:
-        layers.insert(
-            0, {"type": "conv1d", "size": start.size, "stride": patch, "activation": "relu", "name": "patches"}
-        )
-        reason += f", and reading the window in patches of {patch} steps"
-    draft.guess("model", layers, reason)
+    _guess_model(draft, config, dataset, start)
     learning_rate = 0.003 if start.size > 32 else 0.01
     draft.guess("optimizer", {"type": "adamw", "lr": learning_rate, "schedule": "cosine", "clip_norm": 1.0})
 
@@ -267,7 +275,7 @@ def _guess_training(draft: Draft, config: Config, dataset: Dataset) -> None:
     train: dict[str, object] = {"batch_size": start.batch_size, "steps": steps, "eval_every": steps // 20}
     if "val" not in dataset.splits:
         draft.guess("train", train)
-    elif is_forecast:
+    elif _is_forecast(draft):
         reason = "it stops early once validation no longer improves, and then trains again on all rows"
         draft.guess("train", train | {"patience": 6, "refit": True}, reason)
     else:

@@ -31,6 +31,16 @@ def _flow(value: object) -> str:
     return "".join(map(_escape, json.dumps(value, ensure_ascii=False)))
 
 
+def one_or_list(names: list[str]) -> str | list[str]:
+    """Writes columns as a user would: a single one without a list around it."""
+    return names[0] if len(names) == 1 else names
+
+
+def name_or_number(column: str) -> str | int:
+    """Writes a column that is named by its number as that number."""
+    return int(column) if column.isdecimal() else column
+
+
 @dataclasses.dataclass
 class Draft:
     """Holds a config in the making. A key is written "section" or "section.key".
@@ -52,10 +62,12 @@ class Draft:
     @property
     def id_columns(self) -> list[str]:
         """The columns that tell series apart, as `TableOptions.id_columns` has them."""
-        series = self.value("data.series")
-        if series is None:
-            series = self.value("data.group")
-        return [] if series is None else [str(name) for name in as_list(series)]
+        return self.columns("data.group" if self.value("data.series") is None else "data.series")
+
+    def columns(self, key: str) -> list[str]:
+        """Returns the columns that a key names, of which there are none if it is not set."""
+        names = self.value(key)
+        return [] if names is None else [str(name) for name in as_list(names)]
 
     def guess(self, key: str, value: object, reason: str = "") -> None:
         """Sets a key, unless the user or an earlier guess has set it."""

@@ -11,6 +11,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.spec import as_list
 from rnnjax._src.cli.init.draft import Draft
 from rnnjax._src.cli.init.splits import guess_split, training_share, usual_length
+from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.table.calendar import find_frequency, season_of
 from rnnjax._src.data.table.covariates import choose_cycles
 from rnnjax._src.data.table.panel import Panel, RowMask
@@ -65,8 +66,8 @@ def guess_forecast(draft: Draft, panel: Panel, train: RowMask, targets: list[str
         lowest=lowest,
     )
     _guess_loss(draft, traits, seasons, several_series=panel.series_count > 1)
-    listed = draft.value("data.inputs")
-    if draft.value("data.carry") or (listed is not None and not set(targets) <= set(map(str, as_list(listed)))):
+    reads_targets = draft.value("data.inputs") is None or set(targets) <= set(draft.columns("data.inputs"))
+    if draft.value("data.carry") or not reads_targets:
         return  # the rest reads the targets' own past in a window
     _guess_window_scale(draft, traits, window)
     if traits.drifts and not traits.is_many:
@@ -205,13 +206,16 @@ def _varies_with_level(sample: Sequence[Series], window: int) -> bool:
 def _leave_out_drifting_inputs(
     draft: Draft, panel: Panel, train: RowMask, targets: list[str], inputs: list[str]
 ) -> None:
-    """Only the targets are taken off their level, so an input that drifts would leave the range of training."""
+    """Lists `data.inputs` without the columns whose level drifts.
+
+    Only the targets are taken off their level, so such an input would leave the range of training.
+    """
     numeric = [name for name in inputs if name not in targets and panel.table.numeric_share(name) == 1]
     samples = {name: sampled_series(panel, name, train) for name in numeric}
     drifting = [name for name in numeric if _of_most(samples[name], lambda series: series.autocorr() > _DRIFTING_INPUT)]
     if drifting:
         kept = [name for name in dict.fromkeys([*targets, *inputs]) if name not in drifting]
-        draft.guess("data.inputs", kept, f"without {', '.join(map(repr, drifting[:8]))}, whose level drifts too")
+        draft.guess("data.inputs", kept, f"without {list_some(drifting)}, whose level drifts too")
 
 
 def patch_steps(window: int, seasons: Sequence[int]) -> int:

@@ -69,9 +69,8 @@ def _has_transcripts(draft: Draft, spec: ArraysSpec, source: object) -> bool:
         return False
     if data.y_lengths is None:
         return data.y.shape[:2] != data.x.shape[:2] and _are_padded_labels(data.y)
-    has_names_of_classes = data.y.dtype.kind == "U" and len(np.unique(data.y, axis=0)) <= min(
-        _MOST_CLASSES, len(data.y) / 4
-    )
+    most_classes = min(_MOST_CLASSES, len(data.y) / 4)
+    has_names_of_classes = data.y.dtype.kind == "U" and len(np.unique(data.y, axis=0)) <= most_classes
     return not has_names_of_classes and not np.array_equal(data.y_lengths, data.valid().sum(1))
 
 

@@ -21,8 +21,8 @@ _SUBJECT = re.compile("subj|user|participant|patient|person|volunteer|speaker|dr
 def usual_length(panel: Panel, quantile: float = 0.5) -> int:
     """Returns the median length of the series, or another quantile, leaving out those that are far shorter."""
     lengths = np.sort(panel.lengths)
-    of_middle_row = lengths[np.searchsorted(np.cumsum(lengths), panel.row_count / 2)]
-    return int(np.quantile(lengths[3 * lengths >= of_middle_row], quantile))
+    median_by_rows = lengths[np.searchsorted(np.cumsum(lengths), panel.row_count / 2)]  # long series count for more
+    return int(np.quantile(lengths[3 * lengths >= median_by_rows], quantile))
 
 
 def holds_out_whole_series(draft: Draft) -> bool:
@@ -66,9 +66,7 @@ def guess_split(draft: Draft, panel: Panel, horizon: int = 1) -> None:
 
 def _guess_shares(draft: Draft, whole: int, validation: float, test: float, method: str) -> None:
     """Gives training the rest of the whole. A split that has a file of its own takes nothing."""
-    held_out = [
-        0 if draft.value(f"data.{split}_path") else share for split, share in (("val", validation), ("test", test))
-    ]
+    held_out = [0 if draft.value("data.val_path") else validation, 0 if draft.value("data.test_path") else test]
     if any(held_out):
         draft.guess("data.split", [round(whole - sum(held_out), 3), *held_out], f"train, validation and test, {method}")
 

@@ -10,8 +10,7 @@ import pandas as pd
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import held_notes
-from rnnjax._src.base.spec import as_list
-from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.draft import Draft, one_or_list
 from rnnjax._src.cli.init.forecasts import USUAL_WINDOW, guess_forecast
 from rnnjax._src.cli.init.splits import (
     LEAST_TRAINING_SHARE,
@@ -43,10 +42,6 @@ _MANY_REPEATS = 0.2
 _FEW_REPEATS = 0.02
 
 
-def _one_or_list(names: list[str]) -> str | list[str]:
-    return names[0] if len(names) == 1 else names
-
-
 def _counter_column(table: Table, series: list[str], targets: list[str]) -> list[str]:
     """Finds a column that numbers each series' rows, as the cycles of a machine do."""
     ids = [table.column(name, "data.series") for name in series]
@@ -61,7 +56,8 @@ def _series_columns(frame: pd.DataFrame, times: pd.Index, taken: list[str]) -> l
     counts = {name: frame[name].nunique() for name in frame if name not in taken and frame[name].notna().all()}
     names = sorted((name for name in counts if 1 < counts[name] < len(frame) / 4), key=counts.__getitem__)
     labels = [name for name in names if frame[name].dtype.kind != "f"][:_MOST_COMBINED_COLUMNS]
-    candidates = [*zip(names), *itertools.combinations(labels, 2), *itertools.combinations(labels, 3)]
+    candidates: list[tuple[str, ...]] = [(name,) for name in names]
+    candidates += [*itertools.combinations(labels, 2), *itertools.combinations(labels, 3)]
     rows_at_a_time = len(times) / times.nunique()
     most_repeats = min(_FEW_REPEATS, times.duplicated().mean() / 10)
     found: list[str] = []
@@ -88,7 +84,7 @@ def _guess_series(draft: Draft, table: Table, times: pd.Index, taken: list[str])
         count = series.max() + 1
         # A measurement may explain a few repeats by chance, but its values do not stand in one block each.
         if times.duplicated().mean() > _MANY_REPEATS or (series.diff() != 0).sum() == count:
-            draft.guess("data.series", _one_or_list(names), f"times repeat, and this tells {count:,} series apart")
+            draft.guess("data.series", one_or_list(names), f"times repeat, and this tells {count:,} series apart")
     elif len(table.files) > 1 and times.duplicated().mean() > _MANY_REPEATS:
         draft.guess("data.series", FILE_COLUMN, "times repeat from file to file, so each is a series")
         frame[FILE_COLUMN] = frame.get(FILE_COLUMN, frame.index // LINES_PER_FILE)
@@ -96,9 +92,8 @@ def _guess_series(draft: Draft, table: Table, times: pd.Index, taken: list[str])
 
 def _guess_time(draft: Draft, table: Table, targets: list[str]) -> list[str]:
     """Returns the columns that order the rows."""
-    given = draft.value("data.time")
-    if given is not None:
-        return [str(name) for name in as_list(given)]
+    if draft.value("data.time") is not None:
+        return draft.columns("data.time")
     series = draft.id_columns
     time = find_time_columns(table, [*targets, *series], series)
     if not time and not series:  # a counter that restarts for each series shows itself only once they are known
@@ -113,7 +108,7 @@ def _guess_time(draft: Draft, table: Table, targets: list[str]) -> list[str]:
     elif not time:
         time = _counter_column(table, series, targets)
     if time:
-        draft.guess("data.time", _one_or_list(time), "it orders the rows")
+        draft.guess("data.time", one_or_list(time), "it orders the rows")
     else:
         note_possible_times(table, [*targets, *draft.id_columns], draft.id_columns)
         draft.guess("data.time", [], "no column holds times, so rows are taken in the file's order")
@@ -220,14 +215,14 @@ def _guess_window(draft: Draft, panel: Panel) -> None:
 
 def _guess_embeddings(draft: Draft, sample: TrainingSample, names: list[str]) -> None:
     """Embeds the categories that have too many values for a feature each, if those recur often enough to be learnt."""
-    declared = [str(name) for key in ("categories", "static") for name in as_list(draft.value(f"data.{key}") or [])]
-    known_ahead = as_list(draft.value("data.future_inputs") or [])
+    categories = draft.columns("data.categories")
+    known_ahead = draft.columns("data.future_inputs")
     sizes = {}
-    for name in dict.fromkeys([*names, *declared]):
+    for name in dict.fromkeys([*names, *categories, *draft.columns("data.static")]):
         if name in known_ahead or name not in sample.table.frame:
             continue
         is_number = sample.table.numeric_share(name) >= 0.5 and name not in draft.id_columns
-        if is_number and name not in map(str, as_list(draft.value("data.categories") or [])):
+        if is_number and name not in categories:
             continue
         codes, _, present = sample.table.categories(name)
         levels = len(np.unique(codes[present]))
@@ -244,7 +239,7 @@ def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
             f"{panel.table.origin}: a series needs {_MIN_ROWS} rows to learn from, but has {panel.lengths.max()}."
         )
     train = panel.positions() < np.repeat(LEAST_TRAINING_SHARE * panel.lengths, panel.lengths)
-    keys = [*map(str, as_list(draft.value("data.time"))), *draft.id_columns]
+    keys = [*draft.columns("data.time"), *draft.id_columns]
     free = [name for name in panel.table.frame if name not in keys]
     sample = _guess_cells(draft, panel, train, free)
     panel = sample.panel
@@ -253,7 +248,8 @@ def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
     draft.guess("task.type", task, reason)
     if len(targets) > 1 and draft.target_layout is TargetLayout.LABELS:
         draft.guess("task.multi_label", True, "there are several columns of labels")
-    inputs = [name for name in free if not sample.why_useless(name)]
+    not_inputs = [*draft.columns("data.sample_weight"), *draft.columns("data.group")]
+    inputs = [name for name in free if name not in not_inputs and not sample.why_useless(name)]
     if draft.target_layout is TargetLayout.FUTURE:
         guess_forecast(draft, panel, train, targets, inputs)
     else:
@@ -261,6 +257,5 @@ def guess_table(draft: Draft, panel: Panel, targets: list[str]) -> None:
             guess_group(draft, panel, targets, free)
         guess_split(draft, panel)
         _guess_window(draft, panel)
-    listed = draft.value("data.inputs")
-    read = inputs if listed is None else [str(name) for name in as_list(listed)]
+    read = inputs if draft.value("data.inputs") is None else draft.columns("data.inputs")
     _guess_embeddings(draft, sample, [name for name in read if name not in (*targets, draft.value("data.group"))])

@@ -2,7 +2,7 @@
 
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.log import held_notes
-from rnnjax._src.cli.init.draft import Draft
+from rnnjax._src.cli.init.draft import Draft, name_or_number
 from rnnjax._src.data.readers.conll import looks_tagged, read_tagged
 from rnnjax._src.data.readers.files import files_of
 from rnnjax._src.tasks.spans import are_span_tags
@@ -27,7 +27,7 @@ def guess_tagged(draft: Draft, file: str, targets: list[str]) -> None:
         text = read_tagged(file, draft.value("data.encoding"))
     draft.guess("data.type", "conll", "each line is a token with its tag, and empty lines part the sentences")
     if targets:
-        draft.guess("data.target", int(targets[0]) if targets[0].isdecimal() else targets[0])
+        draft.guess("data.target", name_or_number(targets[0]))
     draft.guess("task.type", "classification")
     draft.guess("task.per_step", True)
     if not text.is_conllu:
