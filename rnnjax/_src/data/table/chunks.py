@@ -8,7 +8,7 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.data.readers.files import is_frame
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.source import Steps
-from rnnjax._src.data.table.features import level_numbers
+from rnnjax._src.data.table.features import fits_in_an_array, level_numbers
 from rnnjax._src.data.table.future_rows import with_future_rows
 from rnnjax._src.data.table.options import TableOptions
 from rnnjax._src.data.table.panel import Panel
@@ -20,7 +20,7 @@ def is_table(schema: Schema, chunk: object) -> bool:
     """Tells whether a chunk is a DataFrame. An array will do only where all inputs are plain numbers."""
     if is_frame(chunk) and not isinstance(chunk, pd.Series):
         return True
-    if schema.categories or schema.calendar or schema.future_features or schema.series_columns:
+    if not fits_in_an_array(schema):
         raise DataError("stream: this run reads categories, dates, series ids or rows to come. Pass a DataFrame.")
     return False
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int, Real
+from jaxtyping import Bool, Float, Int, Real
 
 from rnnjax._src.base.host_arrays import allocate, chunks, fill_from_past, in_threads, release_pages
 from rnnjax._src.base.log import note
@@ -22,6 +22,11 @@ def value_columns(schema: Schema, labelled: bool) -> list[str]:
     if labelled:
         return list(dict.fromkeys([*schema.inputs, *schema.targets]))
     return list(schema.inputs)
+
+
+def fits_in_an_array(schema: Schema) -> bool:
+    """Tells whether all that the model reads is plain numbers: no categories, dates, series ids or rows to come."""
+    return not (schema.categories or schema.calendar or schema.future_features or schema.series_columns)
 
 
 def level_numbers(table: Table, name: str, levels: list[str]) -> tuple[Int[np.ndarray, " rows"], RowMask]:
@@ -126,6 +131,30 @@ class _Encoder:
         return fill_from_past(np.where(present, values, default), present | self._starts_series, axis=0)
 
 
+def _target_scales(panel: Panel, schema: Schema, scales: SeriesScales) -> dict[str, np.ndarray]:
+    """Returns the arrays "spread" and "level" for predicting: the scale of each row's series."""
+    own = (panel.series_numbers(), slice(len(schema.targets)))  # the targets come first among the scaled columns
+    with np.errstate(over="ignore"):
+        return {"spread": scales.std[own].astype(np.float32), "level": scales.mean[own].astype(np.float32)}
+
+
+def _scored_target_scales(
+    panel: Panel, schema: Schema, scales: SeriesScales, observed: Bool[np.ndarray, "rows targets"]
+) -> dict[str, np.ndarray]:
+    """Returns the arrays "spread" and "level" for scoring, and "observed" without the rows that set a scale.
+
+    In the flat rows before a series begins, the level is the target's own value, since its z-score is 0.
+    """
+    own = (panel.series_numbers(), slice(len(schema.targets)))
+    is_flat = panel.positions()[:, None] < scales.start[own]
+    spread = np.where(is_flat, np.minimum(scales.std[own], 1), scales.std[own]).astype(np.float32)
+    raw = np.stack([panel.table.numbers(name, "data.targets") for name in schema.targets], axis=1)
+    with np.errstate(over="ignore"):
+        level = np.where(is_flat, np.nan_to_num(raw), scales.mean[own]).astype(np.float32)
+    is_scored = is_flat | (panel.positions()[:, None] >= scales.stop[own])
+    return {"spread": spread, "level": level, "observed": observed & is_scored}
+
+
 def encode(panel: Panel, schema: Schema, scales: SeriesScales | None, *, labelled: bool) -> dict[str, np.ndarray]:
     """Returns the arrays that `WindowLayout` describes, with one row for each row of the panel.
 
@@ -140,20 +169,12 @@ def encode(panel: Panel, schema: Schema, scales: SeriesScales | None, *, labelle
     arrays = {"values": encoder.values(columns)}
     if schema.categories:
         arrays["codes"] = encoder.codes()
-    if scales is not None and not labelled:
-        own = (panel.series_numbers(), slice(len(schema.targets)))
-        with np.errstate(over="ignore"):
-            arrays |= {"spread": scales.std[own].astype(np.float32), "level": scales.mean[own].astype(np.float32)}
     if labelled:
         arrays["observed"] = np.stack([encoder.observed[name] for name in schema.targets], axis=1)
         if scales is not None:
-            own = (panel.series_numbers(), slice(len(schema.targets)))  # the targets come first among its columns
-            is_flat = panel.positions()[:, None] < scales.start[own]
-            arrays["spread"] = np.where(is_flat, np.minimum(scales.std[own], 1), scales.std[own]).astype(np.float32)
-            raw = np.stack([panel.table.numbers(name, "data.targets") for name in schema.targets], axis=1)
-            with np.errstate(over="ignore"):
-                arrays["level"] = np.where(is_flat, np.nan_to_num(raw), scales.mean[own]).astype(np.float32)
-            arrays["observed"] &= is_flat | (panel.positions()[:, None] >= scales.stop[own])
+            arrays |= _scored_target_scales(panel, schema, scales, arrays["observed"])
+    elif scales is not None:
+        arrays |= _target_scales(panel, schema, scales)
 
     note_far_values(panel.table.origin, {name: encoder.far[name] for name in columns if name in encoder.far})
     filled = encoder.filled_counts

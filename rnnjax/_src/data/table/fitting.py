@@ -135,10 +135,12 @@ def fit_schema(
     input_scaler = _ignoring_constants(table, inputs.numeric, input_scaler, [*options.targets, *unscaled])
     timetable = fit_timetable(panel.longest_times())
     frequency = find_frequency(panel.longest_times()[: max(int(train.sum()), 2)])
-    seasons: list[int | None] = [season_of_timetable(timetable) or season_of(frequency)]
-    if target_spec.layout is TargetLayout.FUTURE and not (seasons[0] or target_spec.seasons):
-        seasons = [*find_seasons(sampled_series(panel, options.targets[0], train))]
-    season, long_season, *_ = *seasons, None, None
+    season = season_of_timetable(timetable) or season_of(frequency)
+    long_season = None
+    if target_spec.layout is TargetLayout.FUTURE and not (season or target_spec.seasons):
+        found = find_seasons(sampled_series(panel, options.targets[0], train))
+        season = found[0] if found else None
+        long_season = found[1] if len(found) > 1 else None
     return Schema(
         inputs=inputs.numeric,
         input_scaler=input_scaler,

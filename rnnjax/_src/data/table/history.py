@@ -33,9 +33,9 @@ class History:
         self, options: TableOptions, schema: Schema, target_spec: TargetSpec, panel: Panel, train: RowMask | None = None
     ) -> None:
         self.panel = panel
-        self.encoded = EncodedTable(
-            options, schema, target_spec, panel, np.zeros(panel.row_count, bool) if train is None else train
-        )
+        if train is None:
+            train = np.zeros(panel.row_count, bool)
+        self.encoded = EncodedTable(options, schema, target_spec, panel, train)
         self.steps = schema.horizon or 1
         self._schema = schema
         self._non_negative = target_spec.non_negative
@@ -63,7 +63,10 @@ class History:
         return np.maximum.reduceat(known, self.panel.borders[:-1])[self._series[rows]] - rows
 
     def rounds(self, origins: Origins, stride: int) -> Int[np.ndarray, " origins"]:
-        """Numbers every `stride`th origin of a series, from 0 for the latest back. All others get -1."""
+        """Returns each origin's round of a backtest, or -1 if it is in none.
+
+        A series' latest origin is in round 0, the one `stride` rows before it in round 1, and so on.
+        """
         rounds, rest = np.divmod(self.rows_to_end(origins + self._ahead[-1]), stride)
         return np.where((rest == 0) & (rounds >= 0), rounds, -1)
 
@@ -98,9 +101,8 @@ class History:
         season_before = self.encoded.season_before
         before = np.where(season_before == NO_ROW, rows_before(self.panel, 1), season_before)
         errors = pd.DataFrame(np.where(before[:, None] == NO_ROW, np.nan, np.abs(truth - truth[before])))
-        totals, counts = (
-            part.groupby(self._series).cumsum().to_numpy()[origins] for part in (errors.fillna(0), errors.notna())
-        )
+        totals = errors.fillna(0).groupby(self._series).cumsum().to_numpy()[origins]
+        counts = errors.notna().groupby(self._series).cumsum().to_numpy()[origins]
         return np.where(totals > 0, totals / np.maximum(counts, 1), 1)
 
     def in_original_units(

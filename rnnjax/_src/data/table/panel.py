@@ -19,7 +19,7 @@ from rnnjax._src.data.table.time_parsing import read_times
 
 RowMask = Bool[np.ndarray, " rows"]
 _RECURRING_GAPS = 10  # so many long gaps may be nights or closed days
-_GAP_STEPS = 1.5  # times that are further apart have a step missing between them
+GAP_STEPS = 1.5  # times that are further apart have a step missing between them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -244,11 +244,11 @@ def _breaks_recur(panel: Panel, breaks: Int[np.ndarray, " breaks"], span: int) -
 def with_breaks(panel: Panel, max_gap: int, span: int) -> Panel:
     """Reports the gaps in time, and marks those of over `max_gap` steps as breaks. An example has `span` rows."""
     steps = steps_between(panel.times, find_frequency(panel.longest_times()))
-    after_gaps = np.setdiff1d(np.flatnonzero(steps > _GAP_STEPS) + 1, panel.borders)
+    after_gaps = np.setdiff1d(np.flatnonzero(steps > GAP_STEPS) + 1, panel.borders)
     if not len(after_gaps):
         return panel
     gap_steps = steps[after_gaps - 1]
-    breaks = after_gaps[gap_steps > max_gap + _GAP_STEPS]
+    breaks = after_gaps[gap_steps > max_gap + GAP_STEPS]
     if not len(breaks):
         effect = f"None is over {max_gap:,} steps (data.max_gap), so windows span them."
     elif _breaks_recur(panel, breaks, span):

@@ -15,7 +15,7 @@ from rnnjax._src.data.readers.files import is_frame, is_path
 from rnnjax._src.data.readers.table import read_table
 from rnnjax._src.data.schema import Schema, TargetSpec
 from rnnjax._src.data.source import Predictions, prediction_frame
-from rnnjax._src.data.table.features import encode
+from rnnjax._src.data.table.features import encode, fits_in_an_array
 from rnnjax._src.data.table.future_rows import history_lengths, times_at, with_future_rows
 from rnnjax._src.data.table.layout import WindowLayout
 from rnnjax._src.data.table.options import TableOptions
@@ -160,8 +160,9 @@ class TableQuery:
 
 def _panel_from_array(options: TableOptions, schema: Schema, source: object) -> Panel:
     """Takes ready-made windows, in original units, as so many short series."""
-    _, x, _, lengths, *_ = read_arrays(as_inputs(source, len(schema.inputs)))
-    if schema.categories or schema.calendar or schema.future_features or schema.series_columns or lengths is not None:
+    given = read_arrays(as_inputs(source, len(schema.inputs)))
+    x = given.x
+    if not fits_in_an_array(schema) or given.lengths is not None:
         raise DataError("this run reads more of a table than a plain array holds. Pass a DataFrame or a file.")
     window = options.window
     if options.carry and x.ndim > 1:  # a stream may have any length

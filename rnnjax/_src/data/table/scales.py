@@ -6,7 +6,7 @@ A series that is new, or whose training rows say nothing of its size, is scaled 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from rnnjax._src.base.log import note
 from rnnjax._src.data.preprocessing import describe_far, is_far, list_some
@@ -14,7 +14,7 @@ from rnnjax._src.data.schema import Scaler, Schema
 from rnnjax._src.data.table.panel import Panel, RowMask
 
 _UNKNOWN = 0.0  # the deviation that is stored where a series' training rows give no scale
-_FEWEST_VALUES = 5  # of which a deviation is taken in training
+_FEWEST_VALUES = 5  # a series with fewer in training gets no scale from them, unless it has no more rows
 
 
 class SeriesScales(NamedTuple):
@@ -69,6 +69,15 @@ class _Column:
         return np.where(begins_flat, change, first)
 
 
+def _launches_late(column: _Column, window: int) -> Bool[np.ndarray, " series"]:
+    """Finds the series that are flat in most rows and then jump, so that the flat rows would set their scale."""
+    begun = column.positions >= column.start(window)[column.series]
+    mean_before, _ = column.moments(~begun)
+    mean_after, std_after = column.moments(begun)
+    jumps = np.abs(mean_after - mean_before) > 3 * std_after
+    return jumps & (2 * column.count(begun) < column.count())
+
+
 def fit_series_scalers(
     panel: Panel, names: list[str], targets: list[str], train: RowMask, window: int
 ) -> dict[str, Scaler]:
@@ -78,13 +87,10 @@ def fit_series_scalers(
     for index, name in enumerate(names):
         column = _Column(panel, name, train)
         mean[:, index], std[:, index] = column.moments()
-        too_late = column.count() < np.minimum(trained_rows, _FEWEST_VALUES)
-        if name in targets:  # after a launch late in training, the flat rows before it would set the scale
-            begun = column.positions >= column.start(window)[column.series]
-            later_mean, later_std = column.moments(begun)
-            is_launch = np.abs(later_mean - column.moments(~begun)[0]) > 3 * later_std
-            too_late |= is_launch & (2 * column.count(begun) < column.count())
-        std[too_late, index] = _UNKNOWN
+        starts_late = column.count() < np.minimum(trained_rows, _FEWEST_VALUES)
+        if name in targets:
+            starts_late |= _launches_late(column, window)
+        std[starts_late, index] = _UNKNOWN
         low[:, index] = np.nan_to_num(np.fmin.reduceat(column.values, column.first_rows))
         high[:, index] = np.nan_to_num(np.fmax.reduceat(column.values, column.first_rows))
     fields = zip(panel.series_keys(), mean.tolist(), std.tolist(), low.tolist(), high.tolist(), strict=True)
@@ -93,7 +99,10 @@ def fit_series_scalers(
 
 
 def series_scales(panel: Panel, schema: Schema, history: RowMask, window: int, scoring: bool) -> SeriesScales:
-    """Returns each series' scale from training, or else from its `history`: for `scoring`, from one window of it."""
+    """Returns each series' scale from training, or for a series without one, from the rows of its `history`.
+
+    For `scoring`, only the first `window` of those rows set the scale, so that later ones can be scored fairly.
+    """
     keys = np.array(panel.series_keys(), object)
     columns = len(schema.series_columns)
     unknown = Scaler(mean=[0.0] * columns, std=[_UNKNOWN] * columns)
@@ -132,7 +141,7 @@ def series_scales(panel: Panel, schema: Schema, history: RowMask, window: int, s
 
 
 def far_in_series(panel: Panel, schema: Schema, scales: SeriesScales, name: str) -> dict[str, str]:
-    """Does for a column that is scaled by series what `Standardiser.far` does for any other."""
+    """Describes, as `Standardiser.far` does, the first value that lies far outside its series' range in training."""
     index = schema.series_columns.index(name)
     column = _Column(panel, name, scales.stop[panel.series_numbers(), index] == 0)
     extremes = [reduce.reduceat(column.values, column.first_rows).tolist() for reduce in (np.fmin, np.fmax)]

@@ -20,8 +20,9 @@ _LONGEST_PERIOD = 2016
 _SAMPLED_SERIES = 60
 _SAMPLED_ROWS = 60_000  # of all series together
 _FEWEST_CYCLES = 2.5
-_PEAKS = 4  # of an autocorrelation, that are tried
-_LEAST_SHARE = 0.02  # of the variance, that a season explains
+_PEAKS = 4  # so many of an autocorrelation's peaks are tried
+_USUAL_PERIOD_BONUS = 1.25  # multiplies the evidence for one of `_USUAL_PERIODS`
+_LEAST_SHARE = 0.02  # a season explains at least this share of the variance
 _HARMONICS = 4  # a period that fits into a season at most so many times is a part of its shape
 
 
@@ -87,7 +88,8 @@ def _clearest_period(sample: Sequence[Series], longest: int, found: Sequence[int
     ]
     evidence = {period: _f_ratio(sample, period) for period in candidates if period <= longest}
     likely = [period for period in evidence if evidence[period] > _ratio_by_chance(period, len(sample))]
-    return max(likely, key=lambda period: evidence[period] * (1.25 if period in _USUAL_PERIODS else 1), default=None)
+    scores = {period: evidence[period] * (_USUAL_PERIOD_BONUS if period in _USUAL_PERIODS else 1) for period in likely}
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _can_join(period: int, season: int) -> bool:
@@ -96,9 +98,9 @@ def _can_join(period: int, season: int) -> bool:
     return long >= 2 * short and (long % short == 0 or {short, long} <= set(_USUAL_PERIODS))
 
 
-def _ratio_by_chance(period: int, series: int) -> float:
+def _ratio_by_chance(period: int, series_count: int) -> float:
     """Returns an F-ratio that noise and random walks seldom reach. It is lower for the mean of many series."""
-    return 1 + (5.5 + 10 / (period - 1)) / series**0.3
+    return 1 + (5.5 + 10 / (period - 1)) / series_count**0.3
 
 
 def _autocorrelation_peaks(sample: Sequence[Series], longest: int) -> list[int]:

@@ -126,11 +126,12 @@ class EncodedTable:
     def __init__(
         self, options: TableOptions, schema: Schema, target_spec: TargetSpec, panel: Panel, train: RowMask
     ) -> None:
-        for name in schema.targets if target_spec.binary else ():
-            values = panel.table.numbers(name, "data.targets")
-            require_binary(values, ~np.isnan(values), f"{panel.table.origin}: column {name!r}")
-        for name in schema.targets if target_spec.counts else ():
-            _require_counts(panel, name)
+        for name in schema.targets:
+            if target_spec.binary:
+                values = panel.table.numbers(name, "data.targets")
+                require_binary(values, ~np.isnan(values), f"{panel.table.origin}: column {name!r}")
+            if target_spec.counts:
+                _require_counts(panel, name)
         self.panel = panel
         self._options = options
         self._warmup = target_spec.warmup
