@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import jax
 from flax import nnx
@@ -88,7 +88,7 @@ class RemedyTester:
         return tried, untried
 
     def _speedup_if_it_runs(self, remedy: Remedy, timings: Timings) -> float | None:
-        """Returns None for a remedy that does not suit this model, or that runs out of memory."""
+        """Measures a remedy's speed-up, or returns None if it does not suit this model or runs out of memory."""
         try:
             with held_notes():
                 return self._speedup(remedy, timings)
@@ -100,10 +100,10 @@ class RemedyTester:
             raise
 
     def _speedup(self, remedy: Remedy, before: Timings) -> float:
-        """Measures the speed-up of training, evaluation and checkpoints together. A real one is timed again."""
+        """Measures the speed-up of training, evaluation and checkpoints together. A promising one is timed again."""
         config = self._config_with(remedy.overrides)
         dataset = self._benchmark.job.dataset
-        # Any weights take as long, so none are inherited.
+        # The speed does not depend on the weights' values, so a warm start's are not loaded.
         job = build_job(config, dataset, self._module, self._objective, inherits=False, has_callbacks=True)
         changed = Benchmark(job, config.execution)
         batch_ratio = job.batch / self._benchmark.job.batch
@@ -145,7 +145,15 @@ class RemedyTester:
         return old.running / new.running
 
 
-def as_sweep(benchmark: Benchmark, timings: Timings) -> dict[str, Any] | None:
+class SweepGain(TypedDict):
+    """The overrides that train many seeds as one group, and the speed-up of each run, as --json prints them."""
+
+    overrides: list[str]
+    speedup: float
+    changes_results: bool
+
+
+def as_sweep(benchmark: Benchmark, timings: Timings) -> SweepGain | None:
     """Measures what a small model gains when many seeds train as one group of a sweep. None if that is too little.
 
     It is kept apart from the advice, since it speeds up many runs and not this one.
@@ -167,4 +175,4 @@ def as_sweep(benchmark: Benchmark, timings: Timings) -> dict[str, Any] | None:
     if speedup < WORTH_ADVISING:
         return None
     overrides = [f"sweep.space.seed={{int: [0, {GROUP_TRIALS - 1}]}}", "sweep.sampler=grid"]
-    return {"overrides": overrides, "speedup": speedup, "changes_results": True}
+    return SweepGain(overrides=overrides, speedup=speedup, changes_results=True)

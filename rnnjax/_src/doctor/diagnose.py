@@ -49,7 +49,7 @@ def diagnose(
 
 
 def _findings(benchmark: Benchmark, tester: RemedyTester, deadline: float) -> dict[str, Any]:
-    first_compile_s = benchmark.programs.compile_s
+    first_compile_s = benchmark.first_compile_seconds()
     timings = measure_timings(benchmark)
     update = measure_update(benchmark, timings)
     sweep = as_sweep(benchmark, timings)

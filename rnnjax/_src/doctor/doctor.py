@@ -57,9 +57,8 @@ def doctor(
         return read_config(config, [*override_list(overrides), *more_overrides], data, model, objective)
 
     settings = config_with([])
-    job = build_job(
-        settings, prepare_data(settings, data), model, objective, has_callbacks=True
-    )  # which may log the monitor
+    # The real run may have a callback that logs the monitored metric, so an unknown monitor is no error here.
+    job = build_job(settings, prepare_data(settings, data), model, objective, has_callbacks=True)
     with jax_scope():
         installation = check_installation()
         findings = diagnose(settings, job, config_with=config_with, module=model, objective=objective)

@@ -36,7 +36,7 @@ SAMPLE_SECONDS = 1.0
 DISPATCH_SECONDS = 0.25  # a longer one is no faster
 PIPELINED_BELOW_S = 0.05  # a longer dispatch gains nothing by being queued, and would be waited for at the end
 MOST_DISPATCHES = 100_000
-AUTOTUNED_SECONDS = 150  # the planner takes a twentieth of a run, so a longer one is planned as one this long
+AUTOTUNED_SECONDS = 150  # autotuning takes a twentieth of a run's time, so a longer run is planned as one this long
 
 
 def median_seconds(work: Callable[[], object], seconds: float = 0.3, most: int = 200) -> float:
@@ -99,7 +99,7 @@ class _Stopwatch(Callback):
                 loop.stop()
 
     def update_seconds(self) -> float:
-        """Returns the median over some eight parts of the sample. The first dispatch is in none of them."""
+        """Returns the median seconds of an update, over about eight parts of the sample after its first dispatch."""
         borders = self._marks[:: max(len(self._marks) // 8, 1)]
         return statistics.median(
             (end.time - begin.time) / (end.step - begin.step) for begin, end in itertools.pairwise(borders)
@@ -176,7 +176,7 @@ class Benchmark:
         return fastest
 
     def far_slower_than(self, seconds: float) -> float | None:
-        """Returns an update's rough time if that is clearly worse, which spares a candidate its full measurement."""
+        """Returns an update's rough time if it is far above `seconds`, and None if it is worth measuring in full."""
         if self._rough_seconds > max(1.6 * seconds, DISPATCH_SECONDS):
             return self._rough_seconds
         return None
@@ -276,8 +276,12 @@ class Benchmark:
                 totals.append(time.perf_counter() - began)
         return CheckpointSeconds(waited=statistics.median(waits[1:]), written=statistics.median(totals[1:]))
 
+    def first_compile_seconds(self) -> float:
+        """Returns the time that has gone into compiling so far. Before any experiment, that is what planning took."""
+        return _seconds_until_compiled(self.programs)
+
     def compile_seconds(self) -> float:
-        """Times what the next run pays, now that the cache is warm: tracing, lowering and loading."""
+        """Times the compiling of the next run, now that the cache is warm: tracing, lowering and loading."""
         programs = Programs(dataclasses.replace(self.job.bundle, identity=None), self.plan)  # as in a new process
         jax.clear_caches()
         init_state(programs, self.job)
@@ -285,5 +289,10 @@ class Benchmark:
         for split, examples in self.job.dataset.splits.items():
             if split != "train":
                 compile_eval(programs, "score", examples)
-        programs.wait_until_compiled()
-        return programs.compile_s
+        return _seconds_until_compiled(programs)
+
+
+def _seconds_until_compiled(programs: Programs) -> float:
+    """Returns the time spent on compiling, with the programs that XLA is still working on in the background."""
+    programs.wait_until_compiled()
+    return programs.compile_s

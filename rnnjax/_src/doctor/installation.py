@@ -68,7 +68,7 @@ def _problems(devices: list[jax.Device]) -> Iterator[InstallationProblem]:
 
     reason = gpu_kernel.why_off()
     if reason:
-        fix = "Until that is mended the slower scan runs; docs/gpu.md says what the kernel needs."
+        fix = "Until that is fixed the slower scan runs; docs/gpu.md says what the kernel needs."
         yield InstallationProblem(problem=f"the persistent GPU kernel is off, because {reason}", fix=fix)
 
     if ordinals() and nvml.driver_version() is None:

@@ -52,11 +52,14 @@ class UpdateParts:
     """
 
     def __init__(self, benchmark: Benchmark) -> None:
-        self._job = job = benchmark.job
-        self._plan = plan = benchmark.plan
-        self._device = benchmark.device
-        self._network = network = job.bundle.network
+        job = benchmark.job
+        plan = benchmark.plan
+        network = job.bundle.network
         examples = job.dataset.splits["train"]
+        self._job = job
+        self._plan = plan
+        self._network = network
+        self._device = benchmark.device
 
         state = init_state(benchmark.programs, job)._replace(carry={})
         self._state = jax.tree.map(lambda array: array.addressable_shards[0].data, state)
@@ -80,9 +83,9 @@ class UpdateParts:
         """Times the optimizer on all trained weights but a sparse table. The weights stand in for their gradients."""
         job = self._job
         sparse = self._network.sparse
-        moments = {
-            name: array for name, array in self._state.optimizer.items() if not (sparse and name.endswith(sparse))
-        }
+        moments = self._state.optimizer
+        if sparse:
+            moments = {name: array for name, array in moments.items() if job.bundle.optimizer.owner(name) != sparse}
 
         def update(params: Params, moments: Params) -> PyTree:
             return job.bundle.optimizer.update(job.hyper.optimizer, self._state.step, params, moments, params)

@@ -77,20 +77,21 @@ def _in_small_steps(share_of: Shares) -> float:
 def _longer_intervals(job: Job, timings: Timings) -> Iterator[Remedy]:
     """Yields rarer checkpoints, rarer validations, and both, where they take over a twentieth of the time."""
     share_of = shares(timings)
-    saving = None
+    rarer_saves = None
     if share_of["checkpoint"] > 0.05 and job.checkpoint_every:
-        saving = Remedy("save once a minute", ["train.checkpoint_every=null"], share_of["checkpoint"])
-        yield saving
+        rarer_saves = Remedy("save once a minute", ["train.checkpoint_every=null"], share_of["checkpoint"])
+        yield rarer_saves
     if share_of["evaluation"] > 0.05:
         every = max(_validation_interval(timings), min(100, job.steps))
         changes_results = "val" in job.dataset.splits  # the updates are the same, but the best is picked among fewer
-        validating = Remedy(
+        rarer_validations = Remedy(
             "validate less often", [f"train.eval_every={every}"], share_of["evaluation"], changes_results
         )
-        yield validating
-        if saving:
-            both = saving.overrides + validating.overrides
-            yield Remedy("save and validate less often", both, saving.saves + validating.saves, changes_results)
+        yield rarer_validations
+        if rarer_saves:
+            overrides = rarer_saves.overrides + rarer_validations.overrides
+            saves = rarer_saves.saves + rarer_validations.saves
+            yield Remedy("save and validate less often", overrides, saves, changes_results)
 
 
 def _validation_interval(timings: Timings) -> int:
