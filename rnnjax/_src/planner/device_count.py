@@ -65,7 +65,8 @@ def candidates_on(heuristics: Heuristics) -> list[Plan]:
 def with_other_counts(plans: list[Plan], choices: Mapping[int, Heuristics], chosen: Heuristics) -> list[Plan]:
     """Adds the plans on other numbers of devices to those on the `chosen` ones. Some may be the same.
 
-    The number is settled first, with the default's kernels: on all devices, on one, and on those in between.
+    The order settles the number of devices first: after the default come its kernels on all devices, on one, and on
+    the numbers in between. Plans with other kernels follow.
     """
     most, *fewer = sorted(choices, reverse=True)
     others = [choices[count] for count in (most, *reversed(fewer)) if choices[count] is not chosen]

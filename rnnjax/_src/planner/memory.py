@@ -182,16 +182,14 @@ class MemoryFitter:
         def sized(sizes: Sizes) -> Plan:
             return plan.with_rows(device_rows, most=sizes.rows).but(time_chunk=sizes.steps)
 
-        def device_bytes(sizes: Sizes) -> int:
+        def compile_and_measure(sizes: Sizes) -> int:
             programs = self.programs.under(sized(sizes))
             update = compile_updater(programs, job)
-            if sizes == wanted:  # most plans fit as they are, so their other programs compile side by side with this
-                compile_init(programs, job)
-                for method, examples in self.eval_passes:
-                    compile_eval(programs, method, examples)
+            if sizes == wanted:  # most plans fit as they are, so the run will need these very programs
+                self._start_other_compilations(programs, job)
             carry = zero_carry(programs, training_loader(programs, job))
             needed = self._working_bytes(update.program, plan) + _tree_bytes(carry) // plan.devices
-            if update.touched_ids:  # the rows that it is handed of a table on the host
+            if update.touched_ids:  # with a table on the host, the program is also handed the rows that it touches
                 needed += memory_use(update.program).aliased
             return needed
 
@@ -203,11 +201,17 @@ class MemoryFitter:
             heuristics=self.heuristics,
             copies=memory_copies(plan) * plan.trials,
             rows_may_shrink=self.heuristics.execution.micro_batch == "auto",
-            needed_bytes=functools.partial(self._needed_bytes, plan, device_bytes),
+            needed_bytes=functools.partial(self._needed_bytes, plan, compile_and_measure),
             slowness=seconds,
         )
         sizes, needed = search.fit(wanted, room)
         return sized(sizes), needed
+
+    def _start_other_compilations(self, programs: Programs, job: Job) -> None:
+        """Starts compiling the initialisation and the eval passes, so that XLA works on them beside the update."""
+        compile_init(programs, job)
+        for method, examples in self.eval_passes:
+            compile_eval(programs, method, examples)
 
     def _fit_evaluation(self, plan: Plan, room: int) -> tuple[Plan, int]:
         """Returns the plan with sizes that fit every eval pass, or else the smallest, and the bytes they need."""
@@ -217,7 +221,7 @@ class MemoryFitter:
         def sized(sizes: Sizes) -> Plan:
             return plan.but(eval_batch=sizes.rows, eval_chunk=sizes.steps)
 
-        def device_bytes(sizes: Sizes) -> int:
+        def compile_and_measure(sizes: Sizes) -> int:
             programs = self.programs.under(sized(sizes))
             needs = []
             for method, examples in self.eval_passes:
@@ -229,17 +233,20 @@ class MemoryFitter:
             heuristics=self.heuristics,
             copies=memory_copies(plan) * plan.trials,
             rows_may_shrink=True,
-            needed_bytes=functools.partial(self._needed_bytes, plan, device_bytes),
+            needed_bytes=functools.partial(self._needed_bytes, plan, compile_and_measure),
             slowness=lambda sizes: -sizes.rows,  # nothing is computed twice here, so more rows are always faster
         )
         sizes, needed = search.fit(Sizes(rows=plan.eval_batch, steps=plan.eval_chunk), room)
         return sized(sizes), needed
 
-    def _needed_bytes(self, plan: Plan, device_bytes: Callable[[Sizes], int], sizes: Sizes) -> int:
-        """Returns what these sizes take of the limit. All processes get the same answer, so that they search alike."""
+    def _needed_bytes(self, plan: Plan, compile_and_measure: Callable[[Sizes], int], sizes: Sizes) -> int:
+        """Returns what these sizes take of the limit. All processes get the same answer, so that they search alike.
+
+        `compile_and_measure` compiles the programs for some sizes, and returns the bytes that they need on one device.
+        """
         try:
-            needed = memory_copies(plan) * device_bytes(sizes)
-        except jax.errors.JaxRuntimeError as error:  # a GPU's compiler tries its matmuls out
+            needed = memory_copies(plan) * compile_and_measure(sizes)
+        except jax.errors.JaxRuntimeError as error:  # compiling for a GPU runs matmuls, which take memory too
             if not is_exhaustion(error):
                 raise
             needed = 2 * self.heuristics.memory

@@ -70,7 +70,8 @@ def _remedies(needs: Footprint, heuristics: Heuristics, bundle: ModelBundle, tra
         yield from ways_to_more_memory(min(own_devices, key=free_bytes))
         yield "free some memory, or set execution.memory_limit if more can be had than is free now"
     else:
-        mebibytes = max(ceil_div(needs.total * 11, 10 * 2**20), 1)  # with a tenth to spare
+        with_a_tenth_to_spare = ceil_div(11 * needs.total, 10)
+        mebibytes = max(ceil_div(with_a_tenth_to_spare, 2**20), 1)
         yield f"execution.memory_limit={mebibytes}MiB, if there is that much"
 
     quarter = needs.total / 4

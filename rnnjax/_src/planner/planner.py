@@ -102,10 +102,7 @@ class Planner:
         A run that has been given more devices than it had is planned anew too, so that it may use them.
         """
         has_more_devices = (self._out_of(stored) or 0) > (stored.out_of or 0)
-        can_run = not has_more_devices and any(
-            plan.hardware == stored.hardware and plan.kernels == stored.kernels and plan.processes == stored.processes
-            for plan in candidates_on(self.heuristics_of(stored))
-        )
+        can_run = not has_more_devices and self._is_still_a_candidate(stored)
         if all(distributed.exchange(can_run)):
             return self.fitted(stored)
         note(f"the stored plan ({stored.label}, {stored.hardware}) cannot run here. Results will differ by rounding.")
@@ -154,6 +151,13 @@ class Planner:
         )
         return fitter.fit(plan, prefer_chunks=prefer_chunks)
 
+    def _is_still_a_candidate(self, stored: Plan) -> bool:
+        """Says whether some candidate has the hardware, the kernels and the processes of a stored plan."""
+        return any(
+            plan.hardware == stored.hardware and plan.kernels == stored.kernels and plan.processes == stored.processes
+            for plan in candidates_on(self.heuristics_of(stored))
+        )
+
     def _leaders_default(self) -> Plan:
         """Gives every process the default plan of the first.
 
@@ -196,7 +200,9 @@ class Planner:
             return cached
 
         ways = len(plans) if times_plans else 1
-        say(f"timing up to {ways + 1 if times_rival else ways} ways to run this model...")
+        if times_rival:
+            ways += 1
+        say(f"timing up to {ways} ways to run this model...")
         best = plans[0]
         if times_plans:
             best = autotuner.fastest(plans)
@@ -311,7 +317,7 @@ def time_plan(job: Job, programs: Programs, updates: int, samples: int = SAMPLES
 
 
 def _distinct(plans: list[Plan]) -> list[Plan]:
-    """Keeps one plan for each label, in the order in which the labels first appear."""
+    """Keeps the last plan of each label, in the order in which the labels first appear."""
     return list({plan.label: plan for plan in plans}.values())
 
 
