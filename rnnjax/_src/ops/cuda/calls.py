@@ -61,6 +61,7 @@ class Build(NamedTuple):
     """All that it takes to compile and to launch one pass.
 
     Attributes:
+        function: the name of the kernel in `source`, which is "forward" or "backward".
         scratch_bytes: the global memory through which its blocks exchange.
     """
 
@@ -166,6 +167,12 @@ class DeviceLoop(CompiledLoop[Call]):
             results = dict(zip(parameters.results, _knowing_models(launch)(lengths, operands), strict=True))
             outside.written = {array: results[array] for array in division.written}
 
+        return self._gathered(wanted, division, results, outside)
+
+    def _gathered(
+        self, wanted: Sequence[Tensor], division: Division, results: Mapping[Result, Array], outside: Outside
+    ) -> list[Array]:
+        """Takes each wanted tensor from the kernel's results, or else computes it from them in JAX."""
         found = {array.tensor: results[array] for array in division.written}
         found |= {state.last: results[state] for state in division.last_states}
         for tensor in wanted:
@@ -188,6 +195,7 @@ class DeviceLoop(CompiledLoop[Call]):
         lengths: Array | None,
         operands: list[Array],
     ) -> list[Array]:
+        """Builds the kernel of one pass for that many models, launches it, and returns `parameters.results`."""
         build = self._build(function, rounds, parameters, self._choice_for(models))
         types = [
             jax.ShapeDtypeStruct(call.by_step(width) if isinstance(result, Written) else (call.batch, width), dtype)
@@ -207,13 +215,15 @@ class DeviceLoop(CompiledLoop[Call]):
 
 
 def _results_of(flow: Flow) -> Collection[Tensor]:
+    """Returns every tensor that a pass can compute."""
     return {*(state.last for state in flow.states), *flow.outputs, *flow.sums, *flow.outer_products}
 
 
 def _matmul_size(rounds: Rounds, call: Call) -> MatmulSize:
-    floats = sum(product.width for product in rounds.reads)
+    """Describes all matmuls inside a launch as one, for the planner, which cannot see them in the jaxpr."""
+    columns = sum(product.width for product in rounds.reads)
     weights = sum(product.width * width_of(product.operand) for product in rounds.reads)
-    return MatmulSize(results=call.batch * call.time * floats, depth=weights // max(floats, 1))
+    return MatmulSize(results=call.batch * call.time * columns, depth=weights // max(columns, 1))
 
 
 def _sum(division: Division, tensor: Tensor, by_row: Array | None, outside: Outside) -> Array:

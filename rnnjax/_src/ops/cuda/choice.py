@@ -93,16 +93,17 @@ def choose(
             why = f"{why_multiply}, and {why_exchange}, for {tile.rows} rows at a time"
             choice = Choice(Variant(multiply, exchange), tile, groups, waves, why)
             cycles[choice] = waves * sum(
-                _step_cycles(choice.variant, *pair) for pair in zip(passes, layouts, strict=True)
+                _step_cycles(choice.variant, rounds, layout) for rounds, layout in zip(passes, layouts, strict=True)
             )
     if not cycles:
         as_variant = "" if variant is None else f" as the variant {variant}"
         raise TooLargeError(f"the {card} cannot hold its recurrent weights and its state on the chip{as_variant}")
     measured = [choice for choice in cycles if _is_measured(choice, passes)]
-    return min(measured or cycles, key=cycles.__getitem__)
+    return min(measured or cycles, key=lambda choice: cycles[choice])
 
 
 def _choose_multiply(matrices: Sequence[MatrixPrecision], card: Card, variant: Variant | None) -> tuple[Multiply, str]:
+    """Returns the fastest way to multiply that the step and the card allow, and the reason as a clause."""
     obstacles = {}
     if not all_in_bfloat16(matrices):
         obstacles[Multiply.BF16] = "the step does not multiply in bfloat16"
@@ -125,18 +126,24 @@ def _choose_multiply(matrices: Sequence[MatrixPrecision], card: Card, variant: V
 
 
 def _tiles(passes: Sequence[Rounds], exchange: Exchange, pack: int) -> Iterator[Tile]:
+    """Yields each tile that this exchange allows, whether or not a card can hold it."""
+    for blocks, lanes in dict.fromkeys(_blocks_and_lanes(passes, exchange)):
+        for rows in _ROWS:
+            yield Tile(blocks, lanes, rows, pack)
+
+
+def _blocks_and_lanes(passes: Sequence[Rounds], exchange: Exchange) -> Iterator[tuple[int, int]]:
+    """Yields the ways to divide a row: among how many blocks, and among how many threads of each. Some may repeat."""
     widest = max(rounds.widest for rounds in passes)
     if exchange is Exchange.NONE:
-        is_unitwise = not any(rounds.messages for rounds in passes)
-        cuts = [(ceil_div(widest, 32) if is_unitwise else 1, 32)]
-    else:
-        cuts = []
-        for units in _UNITS_PER_BLOCK:
-            lanes = next(lanes for lanes in (32, 16, 8) if units % lanes == 0)
-            if exchange is Exchange.GLOBAL or lanes == 32:
-                cuts.append((max(ceil_div(widest, units), 2), lanes))
-    for blocks, lanes in dict.fromkeys(cuts):
-        yield from (Tile(blocks, lanes, rows, pack) for rows in _ROWS)
+        needs_whole_rows = any(rounds.messages for rounds in passes)
+        blocks = 1 if needs_whole_rows else ceil_div(widest, 32)
+        yield blocks, 32
+        return
+    for units in _UNITS_PER_BLOCK:
+        lanes = next(lanes for lanes in (32, 16, 8) if units % lanes == 0)
+        if exchange is Exchange.GLOBAL or lanes == 32:  # in a cluster, a whole warp sends each row
+            yield max(ceil_div(widest, units), 2), lanes
 
 
 def _groups_at_once(exchange: Exchange, tile: Tile, card: Card) -> int:
@@ -154,6 +161,7 @@ def _fits(layout: Layout, card: Card) -> bool:
 
 
 def _groups_and_waves(exchange: Exchange, tiles: int, models: int, at_once: int) -> tuple[int, int]:
+    """Returns the `groups` and `waves` of a `Choice`. A cooperative launch has no more groups than run `at_once`."""
     if exchange is not Exchange.GLOBAL:
         return tiles, ceil_div(tiles * models, at_once)
     groups = min(tiles, at_once)
@@ -161,6 +169,7 @@ def _groups_and_waves(exchange: Exchange, tiles: int, models: int, at_once: int)
 
 
 def _step_cycles(variant: Variant, rounds: Rounds, layout: Layout) -> float:
+    """Estimates the clock cycles that one block takes for one time step of a pass."""
     tile = layout.tile
     waits = sum(1 for messages in layout.rounds if messages)
     multiply_adds = sum(tile.rows * tile.pack * matmul.words * matmul.columns for matmul in layout.matmuls.values())

@@ -105,7 +105,7 @@ class Division:
             self._homes.setdefault((piece.node, array.dtype), Home(array, offset))
 
     def _write_what_xla_reads(self) -> None:
-        """Has each node written once. The operand of a matmul is kept in one array, so that XLA need not join it."""
+        """Has the kernel write what XLA reads, each node once. A matmul's operand gets one array, to spare a join."""
         flow = self.flow
         from_kernel = {array.tensor for array in self.written}
         roots = [node for tensor, pieces in flow.outputs.items() if tensor not in from_kernel for node, _ in pieces]
@@ -139,6 +139,7 @@ def _whole(nodes: Iterator[Node]) -> Pieces:
 
 
 def _needed_part(flow: Flow, wanted: Collection[Tensor]) -> Flow:
+    """Returns the wanted results of a pass, with every state that they read directly or through another state."""
     needed = Flow(
         states={state: pieces for state, pieces in flow.states.items() if state.last in wanted},
         outputs={tensor: pieces for tensor, pieces in flow.outputs.items() if tensor in wanted},

@@ -58,6 +58,10 @@ class MatmulLayout(NamedTuple):
 
     Attributes:
         scatters: the blocks send each other terms of the product, and not the operand.
+        words: the depth of the share in 32-bit words, with its padding.
+        columns: the width of the share, with its padding.
+        splits: the parts into which the depth is cut, so that more warps have work.
+        in_registers: how many of a thread's `fragments` are in registers. The rest are in shared memory.
     """
 
     scatters: bool
@@ -73,8 +77,8 @@ class MatmulLayout(NamedTuple):
         return own_tasks * self.words // self.splits // 8
 
 
-class _Floats(NamedTuple):
-    """The memory of a message, apart from weights.
+class _MessageFloats(NamedTuple):
+    """The memory of a message apart from any weights, counted in floats.
 
     Attributes:
         inbox: what a block receives in one step.
@@ -136,6 +140,7 @@ def lay_out(rounds: Rounds, exchange: Exchange, tile: Tile) -> Layout:
 
 
 def _lay_out_matmul(product: Product, reads: list[Read], tile: Tile) -> MatmulLayout:
+    """Lays out a block's share of a matrix. The blocks exchange the operand or the product, whichever is smaller."""
     own_operand = tile.block_units(piece.width for piece in product.operand)
     own_product = tile.block_units(read.width for read in reads)
     # The terms of a product travel as float32, however the operand is packed.
@@ -156,22 +161,30 @@ def _lay_out_matmul(product: Product, reads: list[Read], tile: Tile) -> MatmulLa
     return min(map(split_into, range(1, most_splits + 1)), key=lambda matmul: matmul.fragments + matmul.splits)
 
 
-def _floats_of(message: Message, rounds: Rounds, matmuls: dict[Product, MatmulLayout], tile: Tile) -> _Floats:
+def _floats_of(message: Message, rounds: Rounds, matmuls: dict[Product, MatmulLayout], tile: Tile) -> _MessageFloats:
     if isinstance(message, Reduce):
-        return _Floats(inbox=tile.rows * tile.blocks)
+        return _MessageFloats(inbox=tile.rows * tile.blocks)
     if isinstance(message, State):
         pieces = rounds.division.flow.states[message]
-        return _Floats(inbox=tile.rows * tile.blocks * tile.block_units(piece.width for piece in pieces))
-
-    def row_pairs(columns: int) -> int:
-        return tile.rows // 2 * (2 * columns + (8 if columns % 16 == 0 else 0))
-
+        return _MessageFloats(inbox=tile.rows * tile.blocks * tile.block_units(piece.width for piece in pieces))
     matmul = matmuls[message]
-    operand = tile.rows * (matmul.words + (16 if matmul.words % 32 == 0 else 0))
+    operand = tile.rows * _row_stride(matmul.words)
     if not matmul.scatters:
-        return _Floats(inbox=operand, private=matmul.splits * row_pairs(matmul.columns))
+        return _MessageFloats(inbox=operand, private=matmul.splits * _row_pairs_floats(tile.rows, matmul.columns))
     own_product = tile.block_units(read.width for read in rounds.reads[message])
-    return _Floats(inbox=tile.blocks * row_pairs(own_product), is_same_for_all=False, private=2 * operand)
+    terms = tile.blocks * _row_pairs_floats(tile.rows, own_product)
+    return _MessageFloats(inbox=terms, is_same_for_all=False, private=2 * operand)
+
+
+def _row_stride(words: int) -> int:
+    """Returns `kRowStride` of native/multiply.cuh: an operand's row, padded against bank conflicts."""
+    return words + 16 if words % 32 == 0 else words
+
+
+def _row_pairs_floats(rows: int, columns: int) -> int:
+    """Returns `RowPairs::kFloats` of native/multiply.cuh: a product with its rows interleaved in twos, and padded."""
+    stride = 2 * columns + 8 if columns % 16 == 0 else 2 * columns
+    return rows // 2 * stride
 
 
 def is_constant(node: Node) -> bool:

@@ -102,6 +102,7 @@ class Outside:
         return _join(parts)
 
     def _runs(self, pieces: Pieces, dtype: str) -> list[_Run]:
+        """Finds the pieces of a joined vector. Those that lie side by side in one array become one run."""
         runs: list[_Run] = []
         for node, width in pieces:
             home = self._division.home(node, dtype)
@@ -118,7 +119,7 @@ class Outside:
         return runs
 
     def _is_cleared(self, node: Node) -> bool:
-        """Knows the usual cases in which a mask would cost a pass over memory, and change nothing."""
+        """Says whether a node is known to be zero in the padding, which spares a mask its pass over memory."""
         node = _before_rounding(node)
         if isinstance(node, Read) and isinstance(node.source, Product):
             return all(self._division.is_in_loop(piece.node) for piece in node.source.operand)

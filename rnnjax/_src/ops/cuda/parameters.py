@@ -23,7 +23,7 @@ Result = Written | State | Sums
 
 
 class Parameter(NamedTuple):
-    """An array as the generated code knows it. `name` is made of our own words."""
+    """An array as the generated code knows it. `name` is an identifier in C++, and never comes from the user."""
 
     name: str
     width: int

@@ -17,6 +17,7 @@ _MET_BY_TF32 = (
     *(jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _Preset.DEFAULT, _Preset.TF32_TF32_F32),
     *(_Preset.BF16_BF16_BF16, _Preset.BF16_BF16_F32, _Preset.F16_F16_F16, _Preset.F16_F16_F32),
 )
+# The operations whose result jumps, so that a rounded operand can change it by far more than the rounding.
 _JUMPING = ("eq", "ne", "lt", "le", "gt", "ge", "sign", "rem", "floor", "ceil", "round_away", "round_to_even")
 
 
@@ -36,6 +37,7 @@ class Precisions(NamedTuple):
     """All that is to be known about the rounding in a step.
 
     Attributes:
+        matrices: how it multiplies by each matrix, by the matrix's index.
         saved: the type in which the forward pass saves values for the backward one.
         repeatable: the backward pass compares values that it computes again, so they must come out the same.
     """

@@ -1,7 +1,7 @@
 """Writes the statements of one pass: what it does at the start of a tile, in each step, and at the end.
 
-A step's chain from one state to the next should hold nothing that can wait. So a value is computed only when it is
-needed, and stores and fetches stand between a round's sending and its wait, while the messages travel.
+Work that the next state does not depend on should not delay it. So a value is computed only when it is needed,
+and stores and fetches stand between a round's sending and its wait, while the messages travel.
 """
 
 import math
@@ -25,7 +25,11 @@ class Statements:
     """The lines of C++ for one pass.
 
     Attributes:
+        message_names: the name of the member that carries each message.
         members: the declarations of all that lives from one step to the next.
+        start: what it does before a tile's first step.
+        step: what it does in each step.
+        finish: what it does after a tile's last step.
     """
 
     def __init__(self, rounds: Rounds, parameters: Parameters, layout: Layout) -> None:
@@ -77,6 +81,7 @@ class Statements:
         self.finish += [f"{store}, tile.steps() - 1);" for store in delayed]
 
     def _member(self, kind: str, width: int, first_value: str | None = None) -> str:
+        """Declares a vector that lives from one step to the next, and returns its name."""
         name = f"{kind}{len(self.members)}"
         self.members.append(f"Values<{width}> {name};")
         if first_value is not None:
