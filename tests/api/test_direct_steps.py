@@ -101,14 +101,16 @@ def test_gaps_far_values_resets_and_longer_chunks_may_come_between_native_steps(
 
 @pytest.mark.parametrize("window", [False, 4])
 @pytest.mark.parametrize("kernel", ["scan", pytest.param("autodiff", marks=slow)])
-def test_a_stream_builds_nothing_where_the_config_names_a_portable_kernel(kernel, window, untrained, monkeypatch):
+def test_streams_and_predictions_build_nothing_where_the_config_names_a_portable_kernel(
+    kernel, window, untrained, monkeypatch
+):
     run, x = per_step_run(untrained, [{"type": "gru", "size": 3}], execution={"kernel": kernel})
     with monkeypatch.context() as patch:
         for name in ("runtime", "unavailable", "load_stages"):
             patch.setattr(library, name, lambda *_: pytest.fail("native code was asked for"))
         stream = run.stream(window=window)
         found = np.concatenate([stream(x[:, :2]), step_by_step(stream, x[:, 2:4])], axis=1)
-    np.testing.assert_allclose(found, run.predict(x[:, :4]), atol=1e-4)
+        np.testing.assert_allclose(found, run.predict(x[:, :4]), atol=1e-4)
 
 
 @slow

@@ -83,3 +83,8 @@ def test_booleans_are_token_ids():
     config = rnnjax.Config.load({"data": {"type": "arrays"}, "model": [{"type": "embedding"}, {"type": "gru"}]})
     as_integers, as_booleans = (prepare_data(config, {"x": x, "y": bits.sum(1)}) for x in (bits, bits.astype(bool)))
     np.testing.assert_array_equal(as_booleans.splits["train"].arrays["x"], as_integers.splits["train"].arrays["x"])
+
+
+@pytest.mark.parametrize("kind", ["parity", "modular", "recall"])
+def test_steps_without_an_answer_are_not_reported_as_gaps(kind):
+    assert not prepared(per_step=True, kind=kind, rows=50, window=6).notes

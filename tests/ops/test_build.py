@@ -6,20 +6,21 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from rnnjax._src.base.log import note_once
 from rnnjax._src.ops import build
-from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu import library, toolchain
 
-pytestmark = pytest.mark.skipif(not any(map(shutil.which, library.COMPILERS)), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not any(map(shutil.which, toolchain.COMPILERS)), reason="needs a C++ compiler")
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     source = tmp_path / "answer.cc"
     source.write_text('extern "C" int answer() { return 42; }')
-    monkeypatch.setattr(library, "SOURCE", source)
+    monkeypatch.setattr(toolchain, "SOURCE", source)
     monkeypatch.setenv("RNNJAX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CXX", raising=False)
     note_once.cache_clear()
@@ -42,46 +43,46 @@ def builds(monkeypatch):
 
 def test_concurrent_starts_build_once(builds):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: library.load().answer(), range(4))) == [42] * 4
+        assert list(pool.map(lambda _: toolchain.load().answer(), range(4))) == [42] * 4
     assert len(builds) == 1
 
 
 def test_a_warm_start_runs_no_process(builds):
-    library.load()
+    toolchain.load()
     builds.clear()
-    assert library.load().answer() == 42
+    assert toolchain.load().answer() == 42
     assert not builds
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:1000], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
 def test_damaged_library_is_rebuilt(cache, builds, damage):
-    library.load()
+    toolchain.load()
     (built,) = cache.glob("*.so")
     damaged = damage(built.read_bytes())
     built.unlink()  # this process has the old file mapped
     built.write_bytes(damaged)
-    assert library.load().answer() == 42
+    assert toolchain.load().answer() == 42
     assert len(builds) == 2
 
 
 def test_leftovers_of_a_killed_build_do_no_harm(cache):
-    library.load()
+    toolchain.load()
     (built,) = cache.glob("*.so")
     built.rename(built.with_suffix(".partial"))
-    assert library.load().answer() == 42
+    assert toolchain.load().answer() == 42
 
 
 def test_source_flags_jaxlib_and_cpu_each_get_a_library_of_their_own(cache, monkeypatch):
     changes = [
         lambda: None,
-        lambda: library.SOURCE.write_text('extern "C" int answer() { return 43; }'),
-        lambda: monkeypatch.setenv("CXX", f"{library.recipe().compiler[0]} -O1"),
+        lambda: toolchain.SOURCE.write_text('extern "C" int answer() { return 43; }'),
+        lambda: monkeypatch.setenv("CXX", f"{toolchain.recipe().compiler[0]} -O1"),
         lambda: monkeypatch.setattr(build.jaxlib.version, "__version__", "0.0"),
         lambda: monkeypatch.setattr(build, "cpu_identity", lambda: "another"),
     ]
     for count, change in enumerate(changes, 1):
         change()
-        library.load()
+        toolchain.load()
         assert len(list(cache.glob("*.so"))) == count
 
 
@@ -108,3 +109,10 @@ def test_without_a_working_compiler_one_line_says_so(cache, monkeypatch, caplog,
     assert "rnnjax[compiler]" in line
     assert "\n" not in line
     assert not [*cache.glob("*.so"), *cache.glob("*.partial")]
+
+
+def test_the_build_can_start_before_jax_is_imported():
+    code = "import sys, rnnjax._src.ops.cpu.toolchain as it; print(it.recipe().command(), 'jax' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert f"-I{jax.ffi.include_dir()}" in printed
+    assert printed.split()[-1] == "False"

@@ -11,7 +11,7 @@ from rnnjax._src.nn.cells.elman import Elman
 from rnnjax._src.nn.cells.gru import GRU
 from rnnjax._src.nn.cells.lru import LRU
 from rnnjax._src.nn.conformance_cases import CASES
-from rnnjax._src.ops.conformance import agrees, check, disagreement
+from rnnjax._src.ops.conformance import check, disagreement, quick_disagreement
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import Kernel, Problem
 from rnnjax._src.ops.reference import reference_stack
@@ -85,21 +85,21 @@ def test_a_wrong_kernel_is_caught(monkeypatch, spoil, named):
 
 
 def test_quick_check_passes_a_right_kernel_at_any_size():
-    assert agrees("wavefront", Problem(GRU(), 8192, 4096, 300, 1024, layers=6), jax.devices()[0]) is None
+    assert quick_disagreement("wavefront", Problem(GRU(), 8192, 4096, 300, 1024, layers=6), jax.devices()[0]) is None
 
 
 def test_quick_check_passes_a_linear_kernel_for_any_linear_cell():
-    assert agrees("sequential", Problem(LRU(), 8, 100, 3, 16), jax.devices()[0]) is None
+    assert quick_disagreement("sequential", Problem(LRU(), 8, 100, 3, 16), jax.devices()[0]) is None
 
 
 def test_quick_check_reports_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(KERNELS, "wrong", Faulty(lambda w, seq, carry: (with_gradient_scaled(w, 2), seq, carry)))
-    assert "gradients/weights" in agrees("wrong", SMALL, jax.devices()[0])
+    assert "gradients/weights" in quick_disagreement("wrong", SMALL, jax.devices()[0])
 
 
 def test_quick_check_reports_a_crashing_kernel(monkeypatch):
     monkeypatch.setitem(KERNELS, "crashing", Faulty(lambda *args: 1 / 0))
-    assert "ZeroDivisionError" in agrees("crashing", SMALL, jax.devices()[0])
+    assert "ZeroDivisionError" in quick_disagreement("crashing", SMALL, jax.devices()[0])
 
 
 def test_the_reference_calls_no_blas_whose_threads_would_stall_it_on_a_busy_machine():

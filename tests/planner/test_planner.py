@@ -36,7 +36,7 @@ def fresh_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def all_agree(fresh_cache, monkeypatch):
-    monkeypatch.setattr(checks, "agrees", lambda *_: None)
+    monkeypatch.setattr(checks, "quick_disagreement", lambda *_: None)
 
 
 @pytest.fixture
@@ -115,7 +115,9 @@ def test_when_the_default_cannot_run_the_others_are_timed(timed, monkeypatch):
 
 def test_a_kernel_that_disagrees_with_the_reference_is_never_chosen(timed, monkeypatch, capsys):
     monkeypatch.setattr(type(KERNELS["fused"]), "needs_check", True)
-    monkeypatch.setattr(checks, "agrees", lambda kernel, *_: "it is off" if kernel in ("fused", "scan") else None)
+    monkeypatch.setattr(
+        checks, "quick_disagreement", lambda kernel, *_: "it is off" if kernel in ("fused", "scan") else None
+    )
     assert planner_for(LONG).choose().kernel == "unrolled"
     assert "scan fails its check" in capsys.readouterr().err
     with pytest.raises(rnnjax.ConfigError, match="it is off"):
@@ -137,7 +139,7 @@ def test_the_check_catches_a_wrong_kernel(fresh_cache, all_fit, monkeypatch):
 
 def test_a_passed_check_is_remembered(timed, monkeypatch):
     planner_for(10, execution={"kernel": "scan"}).choose()
-    monkeypatch.setattr(checks, "agrees", pytest.fail)
+    monkeypatch.setattr(checks, "quick_disagreement", pytest.fail)
     assert planner_for(10, execution={"kernel": "scan"}).choose().kernel == "scan"
 
 

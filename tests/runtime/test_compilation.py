@@ -6,7 +6,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same_params, config, sequences
+from helpers import assert_same_params, config, sentences, sequences
 
 import rnnjax
 from rnnjax._src.runtime import compilation, programs
@@ -112,3 +112,20 @@ def test_programs_past_the_bound_are_freed_and_none_holds_its_data(compiled, mon
     gc.collect()
     assert held() is None
     assert sum(program() is not None for program in compiled) == 3
+
+
+@pytest.mark.slow
+def test_another_dropout_rate_in_a_decoder_compiles_nothing(compiled, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("".join(f"{text}\t{text[::-1]}\n" for text in sentences(60, 0)))
+
+    def settings(rate):
+        decoder = [{"type": "gru", "size": 4}, {"type": "dropout", "rate": rate}]
+        data = {"type": "pairs", "path": str(tmp_path / "pairs.tsv")}
+        return config(data=data, model=[{"type": "gru", "size": 4}], task={"decoder": decoder})
+
+    first = rnnjax.train(settings(0.1))
+    compiled.clear()
+    second = rnnjax.train(settings(0.5))
+    assert not compiled
+    assert second.summary["train_loss"] != first.summary["train_loss"]
+    assert_same_params(second.params, from_scratch(settings(0.5)).params)

@@ -8,7 +8,7 @@ from helpers import assert_same_params, config, sentences
 import rnnjax
 from rnnjax import ConfigError
 from rnnjax._src.cli.main import main
-from rnnjax._src.data.text import layouts
+from rnnjax._src.data.batching import buckets
 
 
 def reversed_pairs(count, seed):
@@ -97,8 +97,8 @@ def test_buckets_devices_and_micro_batches_change_nothing(monkeypatch):
     )
     pairs = reversed_pairs(60, 0)
     whole = rnnjax.train(settings, data=pairs)
-    monkeypatch.setattr(layouts, "_BUCKETED_FROM", 0)
-    monkeypatch.setattr(layouts, "_BUCKET_SHARES", (0.5,))
+    monkeypatch.setattr(buckets, "_BUCKETED_FROM", 0)
+    monkeypatch.setattr(buckets, "_BUCKET_SHARES", (0.5,))
     divided = rnnjax.train(settings, data=pairs, overrides=["execution={mesh: {data: 2}, micro_batch: 9}"])
     assert_same_params(divided.params, whole.params, 1e-5)
     assert divided.summary["val"] == pytest.approx(whole.summary["val"], abs=1e-4)

@@ -10,9 +10,7 @@ from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.nn.model import ModelCarry
 from rnnjax._src.ops.build import BuildError
 from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
-from rnnjax._src.ops.cpu.fused import Fused
 from rnnjax._src.ops.cpu.stepper import Stepper
-from rnnjax._src.ops.dispatch import KERNELS
 
 Forward = Callable[[Array, ModelCarry], tuple[Array, ModelCarry]]
 
@@ -51,16 +49,14 @@ class DirectSteps:
             self._raw_type = dtype
 
     def step_from_raw(self, chunk: object) -> bool:
-        """Takes a step from `self.carry` if the chunk is an array of ordinary values, and says whether it is."""
+        """Takes a step from `self.carry` and says whether it has.
+
+        It declines a chunk of another type or shape, or with a value that is NaN or outside its column's range.
+        """
         if type(chunk) is not np.ndarray or chunk.dtype is not self._raw_type or chunk.shape != self.x.shape:
             return False
         self._stepper.raw[...] = chunk
         return self._scale_and_step()
-
-
-def allows_direct_steps(kernel: str) -> bool:
-    """Says whether this `execution.kernel` leaves the choice open, or names the CPU's native code."""
-    return kernel == "auto" or isinstance(KERNELS[kernel], Fused)
 
 
 def direct_steps(forward: Forward, carry: ModelCarry, x: np.ndarray) -> DirectSteps | None:

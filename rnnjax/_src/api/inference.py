@@ -4,10 +4,13 @@ from collections.abc import Hashable
 
 import jax
 
+from rnnjax._src.base.arithmetic import next_power_of_two
 from rnnjax._src.base.host_arrays import MAPPED_ABOVE_BYTES
 from rnnjax._src.base.log import note
 from rnnjax._src.config.sections import ExecutionSpec
 from rnnjax._src.data.batching.examples import Examples
+from rnnjax._src.ops.dispatch import KERNELS
+from rnnjax._src.ops.native.kernel import CompilingKernel
 from rnnjax._src.planner.cost import trace_cost
 from rnnjax._src.planner.heuristics import Heuristics
 from rnnjax._src.planner.memory import EvalPasses, MemoryFitter, memory_limit
@@ -20,8 +23,14 @@ _KEPT_PROGRAMS = 16
 _MOST_ROWS = 256  # in a batch
 
 
-def _next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def portable_kernel(execution: ExecutionSpec) -> str | None:
+    """Returns the kernel that a run's config names, unless that is one of the native ones, which `auto` takes anyway.
+
+    Predictions and streams prefer it, so that `kernel: scan` keeps a run off native code after training too.
+    """
+    if execution.kernel == "auto" or isinstance(KERNELS[execution.kernel], CompilingKernel):
+        return None
+    return execution.kernel
 
 
 class InferenceCache:
@@ -39,7 +48,7 @@ class InferenceCache:
 
     def programs_for(self, examples: Examples, passes: EvalPasses) -> Programs:
         """Returns programs planned by heuristics. Batches are powers of two, so few shapes are ever compiled."""
-        rows = min(_next_power_of_two(examples.side_by_side), _MOST_ROWS)
+        rows = min(next_power_of_two(examples.side_by_side), _MOST_ROWS)
         shapes = tuple((name, array.shape[1:]) for name, array in examples.arrays.items())
         layouts = tuple((method, split.layout) for method, split in passes)
         key = (rows, shapes, layouts)
@@ -68,6 +77,7 @@ class InferenceCache:
         execution = ExecutionSpec(residency="stream", memory_limit=limit, embedding="host" if on_host else "auto")
         cost = trace_cost(self._bundle, examples)
         heuristics = Heuristics(execution, cost, {"new": examples}, 1, [device], memory_limit(execution, device))
-        plan = heuristics.plan()
-        programs = Programs(self._bundle, plan.but(eval_batch=min(_next_power_of_two(plan.eval_batch), rows)))
+        kernel = portable_kernel(self._execution)
+        plan = heuristics.plan(prefer=[kernel] if kernel else [])
+        programs = Programs(self._bundle, plan.but(eval_batch=min(next_power_of_two(plan.eval_batch), rows)))
         return programs.under(MemoryFitter(heuristics, programs, passes).fit(programs.plan))

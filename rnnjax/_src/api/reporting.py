@@ -14,9 +14,8 @@ from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.files import write_atomically
 from rnnjax._src.base.log import held_notes
 from rnnjax._src.base.spec import Spec
-from rnnjax._src.base.wording import format_bytes, plural
+from rnnjax._src.base.wording import format_bytes, list_some, plural
 from rnnjax._src.data.batching.examples import Examples
-from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.schema import Schema
 from rnnjax._src.data.source import Dataset
 from rnnjax._src.planner.memory_report import TooLarge

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from rnnjax._src.api.arguments import require_count
 from rnnjax._src.api.contents import RunContents, read_run
 from rnnjax._src.api.events import UserCallback
+from rnnjax._src.api.inference import portable_kernel
 from rnnjax._src.api.inspection import Inspection, first_batch, inspect
 from rnnjax._src.api.predictor import with_lengths
 from rnnjax._src.api.sliding import SlidingStream, sliding_window
@@ -193,6 +194,7 @@ class Run:
             params=self.params,
             config=self.config.model_dump(mode="json"),
             rules=self.config.data.input_rules(self._bundle.task.schema),
+            varies_in_length=self.config.data.varies_in_length,
         )
         file = user_path(path, "the file to export to")
         steps = None if holds_weights_alone(file, format) else self._sliding_window(window, carries=state)
@@ -231,7 +233,7 @@ class Run:
             read=StepEncoder(self.config.data, self._bundle.task.schema),
             distribution=distribution,
             ctx=self._predictor.context(streaming=steps is None),
-            kernel=self.config.execution.kernel,
+            kernel=portable_kernel(self.config.execution),
         )
 
     def _sliding_window(self, window: bool | int | None, *, carries: bool) -> int | None:

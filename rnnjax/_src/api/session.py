@@ -22,7 +22,7 @@ from rnnjax._src.base.log import note, only_errors, say
 from rnnjax._src.base.notebook import is_interactive
 from rnnjax._src.config.overrides import Overrides
 from rnnjax._src.config.root import Config, ConfigSource, read_config
-from rnnjax._src.data.source import Dataset
+from rnnjax._src.data.source import PATH_KEYS, Dataset
 from rnnjax._src.planner.peak import mesh_peak_flops
 from rnnjax._src.planner.planner import Planner
 from rnnjax._src.report.verdict import verdict
@@ -168,11 +168,10 @@ class Session:
         return job, trial
 
     def _require_processes_alike(self, devices: list[jax.Device]) -> None:
-        paths = {"path", "val_path", "test_path"}
         distributed.require_alike(
             {
                 "their devices": [devices[0].platform, len(devices)],
-                "their config": self._config.model_dump(mode="json", exclude={"data": paths}),
+                "their config": self._config.model_dump(mode="json", exclude={"data": PATH_KEYS}),
                 "their data": self._job.dataset.fingerprint,
                 "the run that they find": [self._directory is not None, bool(self._saved_run), self._trial.step],
             }

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from rnnjax._src.api.direct_steps import DirectSteps, allows_direct_steps, direct_steps
+from rnnjax._src.api.direct_steps import DirectSteps, direct_steps
 from rnnjax._src.api.step_encoder import StepEncoder
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.host_arrays import fill_from_past
@@ -68,7 +68,14 @@ class Stream:
     _decoder: StreamDecoder | None  # for a task that decodes all outputs so far
 
     def __init__(
-        self, *, bundle: ModelBundle, params: Params, read: StepEncoder, distribution: bool, ctx: Context, kernel: str
+        self,
+        *,
+        bundle: ModelBundle,
+        params: Params,
+        read: StepEncoder,
+        distribution: bool,
+        ctx: Context,
+        kernel: str | None,
     ) -> None:
         reason = bundle.task.why_not_stream()
         if reason:
@@ -78,8 +85,8 @@ class Stream:
         self._params = params
         self._read = read
         self._distribution = distribution
-        self._ctx = ctx if allows_direct_steps(kernel) else _preferring(kernel, ctx)
-        self._may_step_directly = allows_direct_steps(kernel) and ctx.execution.platform == "cpu"
+        self._ctx = ctx if kernel is None else _preferring(kernel, ctx)
+        self._may_step_directly = kernel is None and ctx.execution.platform == "cpu"
         self._stride = math.prod(spec.time_stride() for spec in bundle.network.specs)
         self._compiled_forward = jax.jit(default_semantics()(self._forward))
         self._carry: ModelCarry | None = None  # None until the first call

@@ -17,3 +17,8 @@ def ceil_div(numerator: Integers, denominator: int) -> Integers:
 def round_up(value: int, multiple: int) -> int:
     """Returns the smallest multiple of `multiple` that is at least `value`."""
     return ceil_div(value, multiple) * multiple
+
+
+def next_power_of_two(value: int) -> int:
+    """Returns the smallest power of two that is at least `value`, which is positive."""
+    return 1 << (value - 1).bit_length()

@@ -1,4 +1,6 @@
-"""Writes counts, sizes and errors as they appear in messages."""
+"""Writes counts, sizes, lists and errors as they appear in messages."""
+
+from collections.abc import Sequence
 
 
 def plural(count: int, noun: str, plural_form: str | None = None) -> str:
@@ -20,3 +22,11 @@ def format_bytes(count: float) -> str:
 def first_line(error: BaseException, limit: int = 200) -> str:
     """Returns the start of an error's message, short enough to quote inside a message of ours."""
     return str(error).partition("\n")[0][:limit]
+
+
+def list_some(names: Sequence[object]) -> str:
+    """Lists the first few names for a note, and counts the rest."""
+    listed = ", ".join(map(repr, names[:8]))
+    if len(names) > 8:
+        return f"{listed} and {len(names) - 8:,} more"
+    return listed

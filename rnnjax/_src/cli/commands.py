@@ -22,10 +22,9 @@ from rnnjax._src.base.cache import cache_root
 from rnnjax._src.base.cache_size import cache_entries, cache_limit, clear_cache
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.files import user_path, write_output
-from rnnjax._src.base.wording import format_bytes
+from rnnjax._src.base.wording import format_bytes, list_some
 from rnnjax._src.cli.printing import score_table, side_by_side
 from rnnjax._src.config.root import Config
-from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.schema import TargetLayout
 from rnnjax._src.report.spreadsheet import to_csv
 from rnnjax._src.runtime import distributed

@@ -143,7 +143,7 @@ def _prepare_process(command: str) -> None:
         sys.__stdout__.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack a label's letters
     hold_threads_to_quota()
     if command in ("train", "sweep"):  # the other imports take about as long as the C++ compiler
-        from rnnjax._src.ops.cpu.library import build_meanwhile
+        from rnnjax._src.ops.cpu.toolchain import build_meanwhile
 
         build_meanwhile()
 

@@ -34,6 +34,7 @@ class ArraysSpec(LiveOptions):
     sample_weight: str | None = None
     """The array of this name weighs the loss of each sequence, [N], or of each step of its target, [N, T]."""
 
+    varies_in_length: ClassVar[bool] = True
     target_layouts: ClassVar[tuple[TargetLayout, ...]] = (
         *LiveOptions.target_layouts,
         TargetLayout.TRANSCRIPT,

@@ -51,6 +51,7 @@ class ImagesSpec(ImageDecoder):
 
     target_layouts: ClassVar[tuple[TargetLayout, ...]] = (TargetLayout.LABELS,)
     usual_task: ClassVar[str] = "classification"
+    varies_in_length: ClassVar[bool] = True
 
     def sources(self, given: object) -> dict[str, object]:
         sources = super().sources(given)

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Real
 from rnnjax._src.base.column_scales import ColumnScales
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
+from rnnjax._src.base.wording import list_some
 from rnnjax._src.data.schema import AnyArray, Scaler, is_measurement
 
 _ORDINARY = 1e15  # no value up to this size is taken for a gap, or overflows as a z-score
@@ -106,14 +107,6 @@ def as_weights(
     if used.any() and not weights.any():
         raise DataError(f"{place}: every sample weight is 0, so nothing would count. Check data.sample_weight.")
     return weights.astype(np.float32)
-
-
-def list_some(names: Sequence[object]) -> str:
-    """Lists the first few names for a note, and counts the rest."""
-    listed = ", ".join(map(repr, names[:8]))
-    if len(names) > 8:
-        return f"{listed} and {len(names) - 8:,} more"
-    return listed
 
 
 def note_far_values(origin: str, far: Mapping[str, str]) -> None:

@@ -59,6 +59,7 @@ class TargetSpec(Spec):
         non_negative: whether no prediction may be negative.
         per_step: whether every step has a target, and not only the sequence as a whole.
         warmup: with `per_step`, the first steps that are not scored.
+        has_unscored_steps: whether some steps have no target by design, so that they need no note.
         tokens: whether the model starts with an embedding, and so reads token ids.
         vocab: the size of that embedding, if the config sets it.
         characters: whether that embedding also reads the characters of each word.
@@ -73,6 +74,7 @@ class TargetSpec(Spec):
     non_negative: bool = False
     per_step: bool = False
     warmup: int = 0
+    has_unscored_steps: bool = False
     tokens: bool = False
     vocab: int | None = None
     characters: bool = False

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Predictions = Shaped[np.ndarray, "examples steps targets"]
+PATH_KEYS = {"path", "val_path", "test_path"}  # they say where the data lies, not what it is
 _Scaled = bool | Literal["inputs", "targets"]
 
 
@@ -139,6 +140,7 @@ class DataSpec(Spec):
         usual_task_keys: the defaults of further keys of the task.
         offers_characters: whether it can give the characters of each token too.
         holds_text: whether the inputs are tokens of its own making, so that the model needs an embedding.
+        varies_in_length: whether its examples may differ in length, so that an ONNX export takes their lengths.
     """
 
     type: str
@@ -179,6 +181,7 @@ class DataSpec(Spec):
     usual_task_keys: ClassVar[Mapping[str, object]] = {}
     offers_characters: ClassVar[bool] = False
     holds_text: ClassVar[bool] = False
+    varies_in_length: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _fold_exists(self) -> "DataSpec":

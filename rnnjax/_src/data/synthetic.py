@@ -99,6 +99,7 @@ class SyntheticSpec(DataSpec):
             x, y, lengths, _ = problems
             return {"x": x, "y": y if per_step else y[np.arange(len(y)), lengths - 1].astype(int), "lengths": lengths}
 
+        target_spec = target_spec.model_copy(update={"has_unscored_steps": True})
         if target_spec.tokens:  # a small training set may lack the highest ids
             target_spec = target_spec.model_copy(update={"vocab": target_spec.vocab or train.ids})
         elif train.ids > 2:

@@ -18,6 +18,7 @@ class UcrSpec(SequenceSpec):
 
     target_layouts: ClassVar[tuple[TargetLayout, ...]] = (TargetLayout.LABELS, TargetLayout.NUMBERS)
     usual_task: ClassVar[str] = "classification"
+    varies_in_length: ClassVar[bool] = True
 
     def read(self, source: object) -> Sequences:
         if not is_path(source) or has_suffix(source, *array_files.SUFFIXES):

@@ -66,7 +66,7 @@ def _findings(benchmark: Benchmark, tester: RemedyTester, deadline: float) -> di
         "plan": plan.model_dump() | {"label": plan.label},
         "variants": {
             layer: KERNELS[plan.kernels[layer]].variants(problem)
-            for layer, problem in benchmark.planner.heuristics.problems().items()
+            for layer, problem in benchmark.planner.heuristics_of(plan).problems().items()
         },
         "shares": verdict.shares(timings),
         "update_ms": update.parts_ms,

@@ -13,7 +13,7 @@ from rnnjax._src.doctor import gpu_kernel
 from rnnjax._src.nn.cells.gla import GLA
 from rnnjax._src.nn.cells.lstm import LSTM
 from rnnjax._src.nn.cells.mingru import MinGRU
-from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu import library, toolchain
 from rnnjax._src.ops.cuda.driver import ordinals
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import Problem
@@ -64,7 +64,7 @@ def _problems(devices: list[jax.Device]) -> Iterator[InstallationProblem]:
 
     reason = library.unavailable()
     if reason:
-        yield InstallationProblem(problem=f"the fused CPU kernel is off, because {reason}", fix=library.REMEDY)
+        yield InstallationProblem(problem=f"the fused CPU kernel is off, because {reason}", fix=toolchain.REMEDY)
 
     reason = gpu_kernel.why_off()
     if reason:

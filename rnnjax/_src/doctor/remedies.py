@@ -11,6 +11,7 @@ from rnnjax._src.config.root import Config
 from rnnjax._src.doctor.experiments import Benchmark
 from rnnjax._src.doctor.verdict import Timings, shares
 from rnnjax._src.nn.cells.specs import StackSpec
+from rnnjax._src.nn.layer import LayerSpec
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.runtime.job import Job
 
@@ -27,7 +28,6 @@ _LEFT_TO_THE_PLANNER = (
     "embedding",
 )
 _CAUSE_OF_SETTING = {"steps_per_dispatch": "dispatch", "memory_limit": "memory", "residency": "input"}
-_PARALLEL_CELL_FOR = {"lstm": "minlstm", "gru": "mingru", "rnn": "mingru", "slstm": "minlstm"}
 _KEYS_OF_EVERY_CELL = ("name", "size", "layers", "bidirectional", "dropout")
 
 LayerConfig = dict[str, Any]
@@ -152,7 +152,7 @@ def _other_models(config: Config, benchmark: Benchmark, share_of: Shares) -> Ite
         about = f"a strided conv1d in front, for 1/{STRIDE} of the steps"
         yield Remedy(about, [_model_override(shortened)], (1 - 1 / STRIDE) * _on_device(share_of), changes_results=True)
 
-    parallel = [_with_parallel_cell(layer) for layer in layers]
+    parallel = [_with_parallel_cell(spec, layer) for spec, layer in zip(config.model, layers, strict=True)]
     if parallel != layers:
         yield Remedy("a parallel cell", [_model_override(parallel)], _on_device(share_of) / 3, changes_results=True)
 
@@ -166,11 +166,11 @@ def _may_be_shortened(benchmark: Benchmark) -> bool:
     return max(problem.time for problem in problems.values()) >= 8 * STRIDE
 
 
-def _with_parallel_cell(layer: LayerConfig) -> LayerConfig:
-    if layer["type"] not in _PARALLEL_CELL_FOR:
+def _with_parallel_cell(spec: LayerSpec, layer: LayerConfig) -> LayerConfig:
+    if not isinstance(spec, StackSpec) or spec.parallel_counterpart is None:
         return layer
     kept = {key: layer[key] for key in _KEYS_OF_EVERY_CELL if key in layer}
-    return {"type": _PARALLEL_CELL_FOR[layer["type"]], **kept}
+    return {"type": spec.parallel_counterpart, **kept}
 
 
 def _model_override(layers: list[LayerConfig]) -> str:

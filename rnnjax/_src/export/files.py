@@ -19,7 +19,6 @@ from rnnjax._src.export.serving import Served, Trained
 from rnnjax._src.export.stablehlo import Signature, to_stablehlo
 
 _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".stablehlo": "stablehlo", ".mlir": "stablehlo", ".safetensors": "safetensors"}
-_WHOLE_SEQUENCES = ("arrays", "ucr", "documents", "images")  # data types whose examples may differ in length
 
 
 class _Options(NamedTuple):
@@ -142,7 +141,7 @@ def _served_for_onnx(trained: Trained, options: _Options) -> Served:
     precision = trained.config["train"]["precision"]
     if precision != "float32":
         note(f"train.precision: ONNX computes in float32, so it differs from predict by the rounding of {precision}.")
-    if trained.config["data"]["type"] in _WHOLE_SEQUENCES and not options.state:
+    if trained.varies_in_length and not options.state:
         options = options._replace(lengths=True)  # in ONNX, a caller may leave that input out
     return _served(trained, options, dtype="float32")
 

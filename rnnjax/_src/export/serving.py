@@ -46,6 +46,7 @@ class Trained(NamedTuple):
     params: dict[str, np.ndarray]
     config: dict[str, Any]  # as JSON
     rules: list[CellRules]  # of each feature of x
+    varies_in_length: bool  # as its data type says
 
 
 def by_definition(

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import jax
 import jaxlib.version
 
 from rnnjax._src.base.cache import cache_dir
 from rnnjax._src.base.hardware import cpu_identity
 
 BUILD_TIMEOUT_S = 300
+_XLA_HEADERS = Path(jaxlib.version.__file__).with_name("include")  # `jax.ffi.include_dir()`, without importing JAX
 
 
 class BuildError(Exception):
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 
     def command(self) -> list[str]:
         """Returns the compiler's command line, all but the output file."""
-        folders = [jax.ffi.include_dir(), *(header.parent for header in self.headers)]
+        folders = [_XLA_HEADERS, *(header.parent for header in self.headers)]
         return [*self.compiler, *(f"-I{folder}" for folder in folders), str(self.source)]
 
     def identity(self) -> str:

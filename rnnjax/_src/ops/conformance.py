@@ -91,7 +91,9 @@ def disagreement(
     return _complaint(worst, problem, device)
 
 
-def agrees(kernel: str, problem: Problem, device: jax.Device, compiler_options: CompilerOptions = None) -> str | None:
+def quick_disagreement(
+    kernel: str, problem: Problem, device: jax.Device, compiler_options: CompilerOptions = None
+) -> str | None:
     """Checks a kernel quickly against the reference, on a small problem with the same features.
 
     Returns:

@@ -7,7 +7,7 @@ import jax
 
 from rnnjax._src.base.errors import ConfigError
 from rnnjax._src.base.log import note
-from rnnjax._src.ops.conformance import agrees
+from rnnjax._src.ops.conformance import quick_disagreement
 from rnnjax._src.ops.cuda.graphs import CUDA_GRAPH_OPTIONS
 from rnnjax._src.ops.dispatch import KERNELS
 from rnnjax._src.ops.kernel import Problem
@@ -68,7 +68,7 @@ def _check(name: str, problem: Problem, plan: Plan, device: jax.Device) -> str |
     file = cache_file("checked", device.device_kind, name, kernel.build_id(problem), features, plan.cuda_graphs)
     if file.exists():
         return None
-    disagreement = agrees(name, problem, device, CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
+    disagreement = quick_disagreement(name, problem, device, CUDA_GRAPH_OPTIONS if plan.cuda_graphs else None)
     if disagreement is None:
         remember(file, {"kernel": name, "device": plan.hardware})
     return disagreement

@@ -9,7 +9,7 @@ from rnnjax._src.base.log import note
 from rnnjax._src.base.yaml_documents import format_key_path
 from rnnjax._src.config.root import Config
 from rnnjax._src.data.schema import Schema
-from rnnjax._src.data.source import Dataset
+from rnnjax._src.data.source import PATH_KEYS, Dataset
 from rnnjax._src.runtime.behaviour import Behaviour, note_changed_code, note_unrecorded_code
 from rnnjax._src.runtime.job import ModelBundle
 from rnnjax._src.runtime.plan import Plan
@@ -19,9 +19,7 @@ from rnnjax._src.storage.snapshot import Snapshot
 _MAY_CHANGE = (
     "execution",
     # The data is known by its fingerprint, wherever it lies.
-    "data.path",
-    "data.val_path",
-    "data.test_path",
+    *(f"data.{key}" for key in PATH_KEYS),
     "data.encoding",
     "train.steps",
     "train.epochs",

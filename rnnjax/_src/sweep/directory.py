@@ -15,6 +15,7 @@ from rnnjax._src.base.log import held_notes
 from rnnjax._src.base.yaml_documents import dump_yaml
 from rnnjax._src.config.root import Config
 from rnnjax._src.config.sweep import SweepSpec
+from rnnjax._src.data.source import PATH_KEYS
 from rnnjax._src.runtime.behaviour import note_changed_code
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.storage.format import DAMAGE, locked, read_meta, write_meta
@@ -28,8 +29,7 @@ Identity = dict[str, Any]  # JSON
 
 def identity_of(config: Config, spec: SweepSpec, fingerprint: str) -> Identity:
     """Returns all that decides the trials and their results. Defaults stay out, so a later version may add keys."""
-    paths = {"path", "val_path", "test_path"}
-    run = config.model_dump(mode="json", exclude={"execution": True, "data": paths}, exclude_defaults=True)
+    run = config.model_dump(mode="json", exclude={"execution": True, "data": PATH_KEYS}, exclude_defaults=True)
     if "log_to" in run.get("train", {}):
         del run["train"]["log_to"]
     free = set(_FREE_KEYS)

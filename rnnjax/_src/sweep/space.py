@@ -19,7 +19,7 @@ from rnnjax._src.config.overrides import set_key
 from rnnjax._src.config.register import used_by
 from rnnjax._src.config.root import Config, read_config
 from rnnjax._src.config.sweep import FOLD, SweepSpec
-from rnnjax._src.data.source import Dataset
+from rnnjax._src.data.source import PATH_KEYS, Dataset
 from rnnjax._src.planner.cost import Cost, trace_cost
 from rnnjax._src.runtime.job import Job
 from rnnjax._src.storage.saved_run import SavedRun
@@ -193,7 +193,7 @@ class Space:
 
     def _schema_key(self, config: Config) -> str:
         """Returns a key that configs with one schema share. Data that all trials read may since have been moved."""
-        ignored = set() if self.varies_data else {"path", "val_path", "test_path", "encoding"}
+        ignored = set() if self.varies_data else {*PATH_KEYS, "encoding"}
         return repr((config.data.model_dump(exclude=ignored), target_spec_of(config)))
 
     def _settle_metric(self, estimates: Sequence[_Estimate]) -> None:

@@ -79,6 +79,9 @@ class Seq2SeqSpec(TokenSpec):
     max_length: Count | None = None
     """The decoder writes at most this many tokens. The default is a quarter more than the longest training target."""
 
+    def without_layers(self) -> "Seq2SeqSpec":
+        return self.model_copy(update={"decoder": None})
+
     def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> Task:
         if self.bridge == "zero" and self.attention == "none":
             raise ConfigError("task.bridge: with neither a bridge nor attention, the decoder sees no source. Keep one.")

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from rnnjax._src.base.errors import ConfigError
+from rnnjax._src.base.wording import list_some
 from rnnjax._src.data.batching.examples import Batch
 from rnnjax._src.data.labels import UNSEEN
-from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.schema import Label, Schema
 from rnnjax._src.nn.model import HeadSpec
 from rnnjax._src.tasks.class_scores import Counts, Ranking, scores_table

@@ -105,6 +105,10 @@ class TaskSpec(Spec):
         """Says which targets the data must provide."""
         return TargetSpec(layout=self.target_layout)
 
+    def without_layers(self) -> "TaskSpec":
+        """Returns this config without the keys that become `HeadSpec.head_layers`, whose dropout rates are traced."""
+        return self
+
     def build(self, schema: Schema, layers: Sequence[LayerSpec]) -> "Task":
         """Makes the task for this data and this model, or raises a `ConfigError` if they do not suit it."""
         raise NotImplementedError

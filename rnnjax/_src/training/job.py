@@ -166,7 +166,7 @@ def build_bundle(
         layers = _with_category_embedding(layers, task)
     if module is not None or isinstance(layers[0], OwnModelSpec):
         layers = [_bind_module(layers[0], module, task)]
-    identity = None if module is not None else _identity(config, schema, layers)
+    identity = None if module is not None else _identity(config, schema, [*layers, *task.head_spec.head_layers])
     network = _RECENT_NETWORKS.get_or_make(identity, (), lambda: Network(layers, task.head_spec, config.train.freeze))
     network = network.with_rates(layers, task.head_spec)
     if network.abstract_model.head is None:
@@ -198,7 +198,8 @@ def _identity(config: Config, schema: Schema, layers: Sequence[LayerSpec]) -> st
     train = config.train
     facts = (
         untraced_layers,
-        config.task,
+        len(config.model),
+        config.task.without_layers(),
         config.optimizer.untraced(),
         train.precision,
         train.freeze,

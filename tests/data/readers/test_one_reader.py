@@ -26,8 +26,8 @@ from rnnjax._src.base import text_files
 from rnnjax._src.base.log import held_notes
 from rnnjax._src.config.defaults import data_type
 from rnnjax._src.data.readers import delimited, grid
+from rnnjax._src.data.readers.dialect import Dialect
 from rnnjax._src.data.readers.files import files_of
-from rnnjax._src.data.readers.request import Dialect
 from rnnjax._src.data.readers.table import Request, read_table
 from rnnjax._src.data.schema import TargetLayout, TargetSpec, TextColumns
 from rnnjax._src.data.text import records

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from rnnjax import DataError
-from rnnjax._src.data.readers.request import Dialect
+from rnnjax._src.data.readers.dialect import Dialect
 from rnnjax._src.data.readers.table import Request, read_table
 from rnnjax._src.data.readers.tsf import read_tsf
 from rnnjax._src.data.readers.ucr import parse_ucr

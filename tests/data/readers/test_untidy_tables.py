@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from rnnjax import Config, ConfigError, DataError
 from rnnjax._src.base import text_files
 from rnnjax._src.data.readers import dates, delimited, grid
-from rnnjax._src.data.readers.files import pieces_of
+from rnnjax._src.data.readers.running_text import pieces_of
 from rnnjax._src.data.readers.table import Request, read_table
 from rnnjax._src.data.schema import TargetLayout, TargetSpec
 from rnnjax._src.data.table import cached, preparation, reading
@@ -312,3 +312,11 @@ def test_numbers_are_read_back_in_every_style(cents, marks):
     assert read_table(pd.DataFrame({"n": cells}), Request()).numbers("n", "").tolist() == [
         amount / 100 for amount in cents
     ]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "|", "\t"])
+@pytest.mark.parametrize("cell", ["{:02} Jan 2020 00:00", "{} Main 5 east", "1 2 {} 4 x"])
+def test_numbers_between_spaces_in_a_cell_do_not_make_the_space_a_delimiter(cell, delimiter, tmp_path):
+    rows = [["where", "note", "label"], *([cell.format(day), f"id{day}", "good"] for day in range(1, 29))]
+    (tmp_path / "a.csv").write_text("\n".join(map(delimiter.join, rows)))
+    assert list(read_table(tmp_path / "a.csv", Request()).frame.columns) == rows[0]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rnnjax import ConfigError, DataError
 from rnnjax._src.data import prepared
 from rnnjax._src.data.batching.examples import gather
-from rnnjax._src.data.readers import files
+from rnnjax._src.data.readers import running_text
 from rnnjax._src.data.schema import TargetLayout, TargetSpec, TextColumns
 from rnnjax._src.data.text import corpus, records
 from rnnjax._src.data.text.documents import DocumentsSpec
@@ -97,7 +97,7 @@ def test_the_vocabulary_is_that_of_the_training_text_alone(capsys):
 @pytest.mark.parametrize("tokenizer", ["char", "word"])
 @pytest.mark.parametrize("block", [7, 2**21])
 def test_a_corpus_is_the_same_in_any_blocks_and_however_it_is_saved(tmp_path, monkeypatch, tokenizer, block):
-    monkeypatch.setattr(files, "BLOCK", block)
+    monkeypatch.setattr(running_text, "BLOCK", block)
     documents = [f"{one} é\n{two}" for one, two in zip(sentences(9), sentences(9, 1), strict=True)]
     text = "\n<end>\n".join(documents)
     ways = [text.encode(), text.replace("\n", "\r\n").encode("utf-16"), gzip.compress(text.encode("utf-8-sig"))]

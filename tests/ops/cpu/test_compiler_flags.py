@@ -2,9 +2,9 @@
 
 import sys
 
-from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu import toolchain
 
 
 def test_fast_math_in_cxx_does_not_reach_the_kernel(monkeypatch):
     monkeypatch.setenv("CXX", f"{sys.executable} -Ofast -ffast-math")
-    assert [flag for flag in library.recipe().compiler if "fast" in flag][-1] == "-fno-fast-math"
+    assert [flag for flag in toolchain.recipe().compiler if "fast" in flag][-1] == "-fno-fast-math"

@@ -21,9 +21,10 @@ from rnnjax._src.config.overrides import apply_override
 from rnnjax._src.config.root import Config, read_config
 from rnnjax._src.data.readers.columns import Table
 from rnnjax._src.data.readers.delimited import Delimited
+from rnnjax._src.data.readers.dialect import Dialect
 from rnnjax._src.data.readers.files import files_of, has_suffix
 from rnnjax._src.data.readers.grid import folded
-from rnnjax._src.data.readers.request import Dialect
+from rnnjax._src.data.readers.row_blocks import TooManyCellsError
 from rnnjax._src.data.readers.table import read_table
 from rnnjax._src.data.readers.wide import to_long
 from rnnjax._src.data.schema import TargetLayout
@@ -125,9 +126,9 @@ def _guess_columns(draft: Draft, file: str, targets: list[str]) -> None:
     spec = cast(TableSpec, config.data)
     try:
         table = read_table(file, dataclasses.replace(request_of(spec), match_names=False))
-    except DataError as error:
+    except TooManyCellsError:
         # Text is full of commas, which are no fault once it is known to be text.
-        if targets and "this row has" in str(error) and _reads_as_text(draft, targets[0]):
+        if targets and _reads_as_text(draft, targets[0]):
             _guess_text(draft, None, targets[0], None)
             return
         raise

@@ -9,9 +9,9 @@ import pandas as pd
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.spec import as_list
+from rnnjax._src.base.wording import list_some
 from rnnjax._src.cli.init.draft import Draft
 from rnnjax._src.cli.init.splits import guess_split, training_share, usual_length
-from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.table.calendar import find_frequency, season_of
 from rnnjax._src.data.table.covariates import choose_cycles
 from rnnjax._src.data.table.panel import Panel, RowMask

@@ -138,12 +138,16 @@ class Table:
 
     def numbers(self, name: str, key: str) -> Float[np.ndarray, " rows"]:
         """Returns a column as a new float64 array, with its cells replaced, and NaN for gaps and infinities."""
-        rules = CellRules() if key == "data.time" else self.rules_of(name)  # the hour 0 is no gap
+        rules = self.rules_of(name)
         if rules.renames_numbers:
             raise DataError(
                 f"data.replace: column {name!r} holds numbers. To give them names, list it in data.categories."
             )
         return self._numbers(name, key, rules)
+
+    def time_numbers(self, name: str) -> Float[np.ndarray, " rows"]:
+        """Returns a column of `data.time` as `numbers` does, but replaces no cell, since the hour 0 is no gap."""
+        return self._numbers(name, "data.time", CellRules())
 
     def _numbers(self, name: str, key: str, rules: CellRules) -> Float[np.ndarray, " rows"]:
         column = self.column(name, key)

@@ -17,10 +17,10 @@ from rnnjax._src.base.hardware import cores
 from rnnjax._src.base.text_files import line_blocks
 from rnnjax._src.data.readers import footers, grid
 from rnnjax._src.data.readers.delimiters import Splitter, collapse_spaces, find_delimiter, sample_rows
+from rnnjax._src.data.readers.dialect import Dialect, RawTable, Row, RowTest
 from rnnjax._src.data.readers.grid import NumberedRow
 from rnnjax._src.data.readers.layout import find_layout
 from rnnjax._src.data.readers.numerals import GAPS, PLAIN_NUMBER, Numerals
-from rnnjax._src.data.readers.request import Dialect, RawTable, Row, RowTest
 from rnnjax._src.data.readers.row_blocks import STRAY_QUOTES, Lines, Oddities, join_blocks, regular_rows
 
 BLOCK = 8 * 2**20  # characters

@@ -10,8 +10,8 @@ import numpy as np
 
 from rnnjax._src.base.text_files import MAX_LINE
 from rnnjax._src.data.readers import grid
+from rnnjax._src.data.readers.dialect import Dialect, Row, RowTest
 from rnnjax._src.data.readers.grid import NumberedRow
-from rnnjax._src.data.readers.request import Dialect, Row, RowTest
 
 SAMPLE_ROWS = 300
 SAMPLE_TEXTS = 1000
@@ -172,16 +172,34 @@ def _score_as_prose(rows: list[Row], delimiter: str) -> float:
     return np.mean([len(grid.rejoined(row, delimiter)) > 1 for row in rows]) + is_split.mean() / SAMPLE_TEXTS
 
 
+def _is_even(rows: list[Row]) -> bool:
+    """Says whether all rows have the same number of cells, and more than one."""
+    widths = {len(row) for row in rows if grid.is_content(row)}
+    return len(widths) == 1 and widths != {1}
+
+
+def _has_names_over_even_rows(rows: list[Row]) -> bool:
+    """Says whether the rows are even, and the first holds no number or date."""
+    if not _is_even(rows):
+        return False
+    first = next(filter(grid.is_content, rows))
+    return not grid.is_typed(grid.kinds_of([first], min(len(first), 200))).any()
+
+
 def find_delimiter(lines: Sequence[str], dialect: Dialect) -> str:
     """Returns the delimiter that makes the best rows of a file's first lines."""
     known = dialect.delimiter
     if known and not dialect.prose:
         return known
     score = _score_as_prose if dialect.prose else _score_as_table
-    scores = {
-        delimiter: score([row.cells for row in sample_rows(lines, 1, delimiter, dialect)], delimiter)
+    samples = {
+        delimiter: [row.cells for row in sample_rows(lines, 1, delimiter, dialect)]
         for delimiter in (_PROSE_CANDIDATES if dialect.prose else _CANDIDATES)
     }
+    # Spaces also split a date or an address into numbers, which would score well. Its header gives that away.
+    if " " in samples and not _is_even(samples[" "]) and any(map(_has_names_over_even_rows, samples.values())):
+        del samples[" "]
+    scores = {delimiter: score(rows, delimiter) for delimiter, rows in samples.items()}
     best = max(scores, key=scores.__getitem__)
     found = best if scores[best] > -1 else ONE_COLUMN
     # Texts to predict need not be written like those of training, whose delimiter is the one given.

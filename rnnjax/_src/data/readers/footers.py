@@ -9,8 +9,8 @@ from jaxtyping import Int
 from rnnjax._src.base.log import note
 from rnnjax._src.base.wording import plural
 from rnnjax._src.data.readers import grid
+from rnnjax._src.data.readers.dialect import Row
 from rnnjax._src.data.readers.grid import DATE, TEXT, FileLayout, NumberedRow
-from rnnjax._src.data.readers.request import Row
 
 MAX_ROWS = 30  # that are searched for a footer
 _MAX_ROWS_SET_APART = 3  # that count as a footer only because an empty line stands above them

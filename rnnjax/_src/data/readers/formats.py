@@ -14,6 +14,7 @@ from rnnjax._src.data.readers import workbooks
 from rnnjax._src.data.readers.arff import read_arff
 from rnnjax._src.data.readers.delimited import Delimited
 from rnnjax._src.data.readers.delimiters import SAMPLE_ROWS
+from rnnjax._src.data.readers.dialect import Dialect, RawTable, Row
 from rnnjax._src.data.readers.files import existing, has_suffix, is_arrow, is_path
 from rnnjax._src.data.readers.footers import without_footer
 from rnnjax._src.data.readers.frames import ARROW_STARTS, PARQUET_START, open_arrow_file, open_arrow_frame, open_frame
@@ -21,7 +22,6 @@ from rnnjax._src.data.readers.grid import is_blank
 from rnnjax._src.data.readers.json_files import open_json
 from rnnjax._src.data.readers.layout import find_layout
 from rnnjax._src.data.readers.objects import Objects
-from rnnjax._src.data.readers.request import Dialect, RawTable, Row
 from rnnjax._src.data.readers.row_blocks import Oddities, join_blocks, regular_rows
 from rnnjax._src.data.readers.tsf import read_tsf
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.data.readers.delimiters import SAMPLE_TEXTS
+from rnnjax._src.data.readers.dialect import RawTable
 from rnnjax._src.data.readers.grid import require_modest_size
 from rnnjax._src.data.readers.objects import Objects
-from rnnjax._src.data.readers.request import RawTable
 
 PARQUET_START = b"PAR1"
 _ARROW_FILE_START = b"ARROW1\0"

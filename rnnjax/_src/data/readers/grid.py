@@ -16,8 +16,8 @@ from jaxtyping import Bool, Int
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.text_files import MAX_EXPANSION
 from rnnjax._src.data.readers.dates import CLOCK, looks_like_date
+from rnnjax._src.data.readers.dialect import Row
 from rnnjax._src.data.readers.numerals import GAPS, Numerals
-from rnnjax._src.data.readers.request import Row
 
 MAX_COLUMNS = 20_000
 TOP_TEXTS = 5  # the rows of prose among which its header is, perhaps below a title

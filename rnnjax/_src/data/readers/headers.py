@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from rnnjax._src.data.readers import grid
+from rnnjax._src.data.readers.dialect import Row
 from rnnjax._src.data.readers.grid import DATE, EMPTY, NUMBER, TEXT, FileLayout, folded
-from rnnjax._src.data.readers.request import Row
 
 _HEADER_REACH = 12  # rows; what looks like data is a title if a header follows within so many
 

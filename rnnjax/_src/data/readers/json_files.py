@@ -8,9 +8,9 @@ import pandas as pd
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.text_files import lines_of, read_text
+from rnnjax._src.data.readers.dialect import RawTable
 from rnnjax._src.data.readers.grid import require_modest_size
 from rnnjax._src.data.readers.objects import Objects, flatten
-from rnnjax._src.data.readers.request import RawTable
 from rnnjax._src.data.readers.text_type import TEXT
 from rnnjax._src.data.readers.workbooks import cell_text
 

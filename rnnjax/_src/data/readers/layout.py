@@ -8,9 +8,9 @@ import numpy as np
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.log import note
 from rnnjax._src.data.readers import grid
+from rnnjax._src.data.readers.dialect import Dialect, Prose, Row, is_number
 from rnnjax._src.data.readers.grid import TEXT, FileLayout, NumberedRow
 from rnnjax._src.data.readers.headers import count_wanted, table_layout
-from rnnjax._src.data.readers.request import Dialect, Prose, Row, is_number
 
 _LONGEST_NAME = 39  # characters
 _REMARKS_NEAR_DATA = 3  # a remark further above the data is a header only if it has wanted names

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.data.readers.delimiters import SAMPLE_TEXTS
+from rnnjax._src.data.readers.dialect import RawTable, Row, RowTest
 from rnnjax._src.data.readers.grid import require_modest_size
-from rnnjax._src.data.readers.request import RawTable, Row, RowTest
 from rnnjax._src.data.readers.workbooks import cell_text
 
 _MAX_NESTING = 50

@@ -23,6 +23,12 @@ STRAY_QUOTES = "lines have a stray quote, which is not taken to open a cell of s
 _EMPTY = "empty rows are left out. If they are gaps, write NA in them."
 _SHORT = "rows end early, this being the first. Their last cells are gaps."
 _REMARKS = "lines that begin with # are left out as remarks."
+
+
+class TooManyCellsError(DataError):
+    """A row has more cells than the table has columns."""
+
+
 _COLUMN_BYTES_IN_MEMORY = 2**20
 
 
@@ -62,7 +68,7 @@ def regular_rows(rows: Iterable[NumberedRow], layout: FileLayout, oddities: Oddi
         if len(row.cells) != width:
             surplus = row.cells[width:]
             if not (grid.is_blank(surplus) or surplus[0] == "#"):
-                raise DataError(
+                raise TooManyCellsError(
                     f"{oddities.origin}:{row.line}: this row has {len(row.cells)} cells, but the table has {width} "
                     "columns. Put quotes around a cell that holds the delimiter, or set data.delimiter or data.header."
                 )

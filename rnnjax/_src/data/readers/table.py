@@ -14,10 +14,10 @@ from rnnjax._src.base.log import note, recorded_notes
 from rnnjax._src.data.readers.cell_rules import CellRules
 from rnnjax._src.data.readers.column_types import DecimalHints, with_typed_columns
 from rnnjax._src.data.readers.columns import LINES_PER_FILE, Table
+from rnnjax._src.data.readers.dialect import Dialect, RawTable
 from rnnjax._src.data.readers.files import files_of, is_path
 from rnnjax._src.data.readers.formats import open_source
 from rnnjax._src.data.readers.grid import folded, tidy
-from rnnjax._src.data.readers.request import Dialect, RawTable
 
 FILE_COLUMN = "file"  # each row's file name, for a config that asks for it
 

@@ -133,7 +133,7 @@ def _note_missing_targets(data: Sequences, y: Targets, schema: Schema, target_sp
     if target_spec.per_step:  # padding is not missing
         expected = int(data.valid().sum()) * y.values.shape[2]
     missing = expected - int(y.present.sum())
-    if missing:
+    if missing and not target_spec.has_unscored_steps:
         ignored = schema.classes and (y.values[~y.present] == IGNORED).any()
         what = f"labels that are {IGNORED} or missing" if ignored else "missing values"
         note(f"{data.origin}: {missing:,} {what} in y are left out of the loss and the metrics.")

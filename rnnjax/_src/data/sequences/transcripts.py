@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from rnnjax._src.base.errors import ConfigError, DataError
 from rnnjax._src.base.host_arrays import fingerprint
 from rnnjax._src.data import splits
+from rnnjax._src.data.batching.buckets import bucket_numbers, choose_buckets
 from rnnjax._src.data.batching.examples import Examples, SequenceLayout
 from rnnjax._src.data.labels import class_numbers, fit_classes, join_labels, read_labels
 from rnnjax._src.data.preprocessing import as_weights
@@ -23,7 +24,6 @@ from rnnjax._src.data.schema import Label, Schema, TargetSpec
 from rnnjax._src.data.sequences.checks import check_inputs
 from rnnjax._src.data.sequences.encoding import encode_unlabelled, fit_inputs
 from rnnjax._src.data.source import Dataset, FileSpec, Predictions, Query, prediction_frame, require_examples
-from rnnjax._src.data.text.layouts import bucket_numbers, choose_buckets
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,8 +8,8 @@ import numpy as np
 from rnnjax._src.base.errors import DataError
 from rnnjax._src.base.host_arrays import chunks, in_threads
 from rnnjax._src.base.log import note
+from rnnjax._src.base.wording import list_some
 from rnnjax._src.data.labels import fit_classes
-from rnnjax._src.data.preprocessing import list_some
 from rnnjax._src.data.readers.columns import Table
 from rnnjax._src.data.schema import Scaler, Schema, TargetLayout, TargetSpec
 from rnnjax._src.data.table.calendar import find_frequency, season_of

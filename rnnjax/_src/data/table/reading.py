@@ -8,7 +8,7 @@ import pandas as pd
 
 from rnnjax._src.base.log import note
 from rnnjax._src.data.readers.columns import Table
-from rnnjax._src.data.readers.request import Dialect
+from rnnjax._src.data.readers.dialect import Dialect
 from rnnjax._src.data.readers.table import Request, read_table
 from rnnjax._src.data.readers.wide import looks_wide, to_long
 from rnnjax._src.data.schema import Schema

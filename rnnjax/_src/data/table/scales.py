@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from rnnjax._src.base.log import note
-from rnnjax._src.data.preprocessing import describe_far, is_far, list_some
+from rnnjax._src.base.wording import list_some
+from rnnjax._src.data.preprocessing import describe_far, is_far
 from rnnjax._src.data.schema import Scaler, Schema
 from rnnjax._src.data.table.panel import Panel, RowMask
 

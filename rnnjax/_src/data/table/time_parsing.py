@@ -98,7 +98,7 @@ def _parse_numbers(table: Table, name: str, trained_order: str | None) -> Parsed
     """Returns the dates that a column of numbers stands for, or else the numbers, as integers if they are whole."""
     numbers = table.frame[name]
     if numbers.dtype.kind not in "iu" or numbers.hasnans:
-        numbers = pd.Series(table.numbers(name, "data.time"), numbers.index)
+        numbers = pd.Series(table.time_numbers(name), numbers.index)
     found = numbers_as_dates(numbers, name, trained_order)
     if found is not None:
         note(f"{table.origin}: column {name!r} is read as {found.description}.")
@@ -145,9 +145,9 @@ def _add_time_of_day(days: pd.Series, table: Table, names: Sequence[str]) -> pd.
     """Adds the column of hours that `names` starts with, and those of minutes and seconds if they follow."""
     if table.frame[names[0]].dtype.kind == "m":
         return days + _parse_column(table, names[0], None, None)[0]
-    times = days + _hours_as_durations(table.numbers(names[0], "data.time"))
+    times = days + _hours_as_durations(table.time_numbers(names[0]))
     for name, unit in zip(names[1:], ("min", "s"), strict=False):
-        times = times + pd.to_timedelta(table.numbers(name, "data.time"), unit=unit)
+        times = times + pd.to_timedelta(table.time_numbers(name), unit=unit)
     return times
 
 
@@ -155,7 +155,7 @@ def _parse_field(table: Table, name: str, field: str) -> pd.Series:
     """Reads one field of the time as numbers, even if it is written like "March" or "Q3"."""
     column = table.frame[name]
     if table.numeric_share(name) >= 0.5:
-        return pd.Series(table.numbers(name, "data.time"), column.index)
+        return pd.Series(table.time_numbers(name), column.index)
     if field == "month":
         return pd.to_datetime(column.astype(TEXT).str[:3], format="%b", errors="coerce").dt.month
     return pd.to_numeric(column.astype(TEXT).str.lstrip("QqWw"), errors="coerce")

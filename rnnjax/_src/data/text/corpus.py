@@ -19,7 +19,8 @@ from rnnjax._src.data import splits
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.batching.order import even_borders
 from rnnjax._src.data.prepared import Facts, Writer, prepared
-from rnnjax._src.data.readers.files import Piece, files_of, in_blocks, is_path, pieces_of
+from rnnjax._src.data.readers.files import files_of, is_path
+from rnnjax._src.data.readers.running_text import Piece, in_blocks, pieces_of
 from rnnjax._src.data.schema import Schema, TargetLayout, TargetSpec
 from rnnjax._src.data.source import SOURCES, Dataset, Query, require_examples
 from rnnjax._src.data.text.layouts import CorpusLayout, border_mark, stop_mark, storage_type

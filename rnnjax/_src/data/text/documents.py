@@ -12,7 +12,7 @@ from rnnjax._src.data import splits
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.labels import class_numbers, fit_classes
 from rnnjax._src.data.prepared import Facts, Prepared, Writer, prepared
-from rnnjax._src.data.readers.request import is_number
+from rnnjax._src.data.readers.dialect import is_number
 from rnnjax._src.data.schema import Scaler, Schema, TargetLayout, TargetSpec
 from rnnjax._src.data.source import SOURCES, Dataset, Query, one_per_example, require_examples, row_query
 from rnnjax._src.data.text import ragged
@@ -42,6 +42,7 @@ class DocumentsSpec(ragged.RaggedSpec):
 
     target_layouts: ClassVar[tuple[TargetLayout, ...]] = (TargetLayout.LABELS, TargetLayout.NUMBERS)
     usual_task: ClassVar[str] = "classification"
+    varies_in_length: ClassVar[bool] = True
 
     def prepare(self, target_spec: TargetSpec, given: object) -> Dataset:
         if target_spec.per_step:

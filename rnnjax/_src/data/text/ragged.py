@@ -17,6 +17,7 @@ from jaxtyping import Int
 from pydantic import Field
 
 from rnnjax._src.base.spec import Natural
+from rnnjax._src.data.batching.buckets import bucket_numbers, choose_buckets, single_bucket
 from rnnjax._src.data.batching.examples import Examples
 from rnnjax._src.data.prepared import Prepared, Writer
 from rnnjax._src.data.schema import TextColumns
@@ -25,9 +26,6 @@ from rnnjax._src.data.text.layouts import (
     DocumentLayout,
     PairLayout,
     border_mark,
-    bucket_numbers,
-    choose_buckets,
-    single_bucket,
 )
 from rnnjax._src.data.text.records import Block
 from rnnjax._src.data.text.spec import TextSpec

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from rnnjax._src.base.errors import DataError, suggest
 from rnnjax._src.base.log import note
 from rnnjax._src.base.text_files import lines_of
-from rnnjax._src.data.readers.files import PathName, existing, in_blocks
-from rnnjax._src.data.readers.request import Dialect, Prose, Row, is_number
+from rnnjax._src.data.readers.dialect import Dialect, Prose, Row, is_number
+from rnnjax._src.data.readers.files import PathName, existing
+from rnnjax._src.data.readers.running_text import in_blocks
 from rnnjax._src.data.schema import TextColumns
 
 _RECORD_OVERHEAD = 16  # characters that each record counts for, so that a block of empty ones ends too

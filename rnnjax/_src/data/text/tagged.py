@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from rnnjax._src.data.batching.buckets import bucket_numbers, choose_buckets, single_bucket
 from rnnjax._src.data.batching.examples import Batch, Buckets, Examples, Layout
 from rnnjax._src.data.schema import END_ID, UNKNOWN_ID, Schema, Vocabulary
-from rnnjax._src.data.text.layouts import bucket_numbers, choose_buckets, single_bucket
 from rnnjax._src.data.text.tokenizer import ids_by_token, most_frequent
 
 LETTERS = 12  # the characters read of a word; a longer one loses its middle

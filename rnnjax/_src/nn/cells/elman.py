@@ -67,6 +67,7 @@ class ElmanSpec(RecurrentMatrixSpec, ZoneoutSpec):
     """The config keys of a stack of Elman layers."""
 
     cell_class = ElmanCell
+    parallel_counterpart = "mingru"
 
     activation: Literal["tanh", "relu"] = "tanh"
     """This nonlinearity is applied to the hidden state at each step."""

@@ -57,3 +57,4 @@ class GRUSpec(RecurrentMatrixSpec, ZoneoutSpec):
     """The config keys of a stack of GRU layers."""
 
     cell_class = GRUCell
+    parallel_counterpart = "mingru"

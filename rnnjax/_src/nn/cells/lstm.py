@@ -127,6 +127,7 @@ class LSTMSpec(ForgetGateSpec, ZoneoutSpec):
     """The config keys of a stack of LSTM layers."""
 
     cell_class = LSTMCell
+    parallel_counterpart = "minlstm"
 
     layer_norm: bool = False
     """Layer normalization is applied to the gates and to the cell state."""

@@ -73,3 +73,4 @@ class SLSTMSpec(ForgetGateSpec):
     """The config keys of a stack of sLSTM layers."""
 
     cell_class = SLSTMCell
+    parallel_counterpart = "minlstm"

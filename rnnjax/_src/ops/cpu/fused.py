@@ -12,7 +12,7 @@ from rnnjax._src.base.hardware import cores
 from rnnjax._src.ops.autodiff import scan_pass
 from rnnjax._src.ops.build import BuildError
 from rnnjax._src.ops.compiler.jaxprs import UnsupportedError
-from rnnjax._src.ops.cpu import library, matrix, matrix_pass
+from rnnjax._src.ops.cpu import library, matrix, matrix_pass, toolchain
 from rnnjax._src.ops.cpu.matrix_pass import NativeMatrixPass
 from rnnjax._src.ops.cpu.native_scan import generate, native_scan, source_of
 from rnnjax._src.ops.cpu.table import settings_of
@@ -111,7 +111,7 @@ class Fused(CompilingKernel):
         return 2 * 4 * weights * min(cores(), rows)  # each thread has its own packed weights and gradient, in float32
 
     def build_id(self, problem: Problem) -> str:
-        return library.recipe().identity()
+        return toolchain.recipe().identity()
 
     def matmul_inside(self, equation: JaxprEqn) -> MatmulSize | None:
         if equation.params.get("target_name") != library.TARGET:

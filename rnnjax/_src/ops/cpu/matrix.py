@@ -16,12 +16,12 @@ from rnnjax._src.base.arithmetic import ceil_div
 from rnnjax._src.base.hardware import cores
 from rnnjax._src.base.log import note_once
 from rnnjax._src.ops.build import BuildError
-from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu import library, toolchain
 from rnnjax._src.ops.matrix.recurrence import Coefficients, Reads, State, stepwise
 from rnnjax._src.ops.native_gradient import with_native_gradient
 from rnnjax._src.ops.placement import vary_together
 
-SOURCE = library.SOURCE.with_name("matrix.cc")
+SOURCE = toolchain.SOURCE.with_name("matrix.cc")
 CHUNK = 32  # the steps between two saved states
 _FORWARD = "rnnjax_matrix_forward"
 _BACKWARD = "rnnjax_matrix_backward"
@@ -113,7 +113,7 @@ def _agrees() -> bool:
 
 @functools.cache
 def _load() -> ctypes.CDLL:
-    recipe = library.recipe(SOURCE)
+    recipe = toolchain.recipe(SOURCE)
     loaded = recipe.load()
     for target in (_FORWARD, _BACKWARD):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(loaded[target]), platform="cpu")
@@ -131,6 +131,6 @@ def unavailable() -> str | None:
     try:
         _load()
     except (BuildError, OSError) as error:
-        note_once(f"matrix-state cells run on the slower chunkwise kernel, because {error}. {library.REMEDY}")
+        note_once(f"matrix-state cells run on the slower chunkwise kernel, because {error}. {toolchain.REMEDY}")
         return str(error)
     return None

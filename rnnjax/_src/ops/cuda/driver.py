@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from rnnjax._src.ops.build import BuildError, Recipe
-from rnnjax._src.ops.cpu import library
+from rnnjax._src.ops.cpu import toolchain
 from rnnjax._src.ops.cuda.cubin import Cubin
 from rnnjax._src.ops.placement import vary_together
 
@@ -76,7 +76,7 @@ def platform() -> str:
 
 def recipe() -> Recipe:
     """Says how to build the launcher, with the compiler that builds the CPU's kernel."""
-    return library.recipe(SOURCE)._replace(headers=HEADERS)
+    return toolchain.recipe(SOURCE)._replace(headers=HEADERS)
 
 
 @functools.cache
