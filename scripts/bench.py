@@ -172,18 +172,29 @@ def startup(options: argparse.Namespace) -> dict[str, float]:
 
 
 def accuracy(options: argparse.Namespace) -> Result:
-    """Trains the shipped configs on their public data, and sets their scores beside the baselines."""
+    """Trains the shipped configs on their public data from an empty cache, and sets their scores beside baselines."""
     results = {}
     rows = []
     for name in options.configs:
-        summary = results[name] = process.trained(str(SCRIPTS.parent / "configs" / f"{name}.yaml"))
+        with tempfile.TemporaryDirectory() as cache:
+            summary = process.trained(str(SCRIPTS.parent / "configs" / f"{name}.yaml"), RNNJAX_CACHE_DIR=cache)
+        results[name] = summary
         metric = ACCURACY[name]
         split = "test" if summary["test"] else "val"
         baselines = ", ".join(
-            f"{key} {metrics[metric]:.4g}" for key, metrics in summary["baselines"].items() if metric in metrics
+            f"`{key}` {metrics[metric]:.4g}" for key, metrics in summary["baselines"].items() if metric in metrics
         )
-        scores = {"score": f"{split} {metric} {summary[split][metric]:.4g}", "count": f"{summary[split]['count']:,}"}
-        rows.append({"config": name, **scores, "baselines": baselines, "s": f"{summary['seconds']:.0f}"})
+        rows.append(
+            {
+                "config": f"`{name}`",
+                "metric": f"`{metric}`",
+                "score": f"{summary[split][metric]:.4g}",
+                "split": split,
+                "examples": f"{summary[split]['count']:,}",
+                "baselines": baselines,
+                "s": f"{summary['seconds']:,.0f}",
+            }
+        )
         print(rows[-1], file=sys.stderr)
     shown(rows)
     return results

@@ -56,7 +56,7 @@ def cells(options: argparse.Namespace) -> Rows:
             times = side_by_side([(cell, way) for way in ways], {False: jax_worker, True: torch_worker}, options)
             ours = times[cell, "fused"]
             against = {f"against {way}": _ratio(times[cell, way], ours) for way in options.cell_peers}
-            rows.append({"cell": cell, "fused, ms": ", ".join(map(figure, ours)), **against})
+            rows.append({"cell": f"`{cell}`", "fused, ms": ", ".join(map(figure, ours)), **against})
             print(rows[-1], file=sys.stderr)
     return shown(rows)
 
@@ -92,5 +92,5 @@ def builds(options: argparse.Namespace) -> Rows:
         if "error" in spent:
             sys.exit(f"{cell}: {spent['error']}")
         titles = {"compiler_s": "generating", "cxx_s": "C++", "check_s": "checking", "xla_s": "XLA, on autodiff"}
-        rows.append({"seconds for": cell, **{title: f"{spent[key]:.2f}" for key, title in titles.items()}})
+        rows.append({"seconds for": f"`{cell}`", **{title: f"{spent[key]:.2f}" for key, title in titles.items()}})
     return shown(rows)

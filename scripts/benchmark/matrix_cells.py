@@ -20,7 +20,7 @@ def matrix(options: argparse.Namespace) -> Rows:
             others = {way: (cell, way) for way in ("chunkwise", "autodiff", "PyTorch")} | {"LSTM": ("lstm", "fused")}
             contenders = [(cell, "fused"), *others.values()]
             times = side_by_side(contenders, {False: jax_worker, True: torch_worker}, options, SHAPES)
-            row = {"cell": cell, "fused, ms": ", ".join(map(figure, times[cell, "fused"]))}
+            row = {"cell": f"`{cell}`", "fused, ms": ", ".join(map(figure, times[cell, "fused"]))}
             for name, other in others.items():
                 pairs = zip(times[other], times[cell, "fused"], strict=True)
                 row[f"against {name}"] = ", ".join(f"{theirs / ours:.2f}x" for theirs, ours in pairs)
@@ -32,7 +32,7 @@ def lengths(options: argparse.Namespace) -> Rows:
     """Shows by what factors time and memory grow at ten times the length."""
     rows = []
     for cell in MATRIX_CELLS:
-        row = {"ten times the length": cell}
+        row = {"ten times the length": f"`{cell}`"}
         with Worker(**CPU) as worker:
             times = side_by_side([(cell, kernel) for kernel in KERNELS], {False: worker}, options, SHORT_AND_LONG)
             for kernel in KERNELS:

@@ -40,13 +40,13 @@ class Remedy(NamedTuple):
     Attributes:
         about: its description.
         overrides: those that make it.
-        saves: a guess at the share of the run's time that it saves. It only sets the order in which remedies are tried.
+        saving: a guess at the share of the run's time that it saves. It only orders the remedies that are tried.
         changes_results: whether the model differs.
     """
 
     about: str
     overrides: list[str]
-    saves: float
+    saving: float
     changes_results: bool = False
 
 
@@ -61,7 +61,7 @@ def remedies(config: Config, benchmark: Benchmark, timings: Timings) -> list[Rem
         *_other_kernels(benchmark, share_of),
         _other_precision(config, benchmark, share_of),
     ]
-    return sorted(suited, key=lambda remedy: -remedy.saves)
+    return sorted(suited, key=lambda remedy: -remedy.saving)
 
 
 def _on_device(share_of: Shares) -> float:
@@ -90,8 +90,8 @@ def _longer_intervals(job: Job, timings: Timings) -> Iterator[Remedy]:
         yield rarer_validations
         if rarer_saves:
             overrides = rarer_saves.overrides + rarer_validations.overrides
-            saves = rarer_saves.saves + rarer_validations.saves
-            yield Remedy("save and validate less often", overrides, saves, changes_results)
+            saving = rarer_saves.saving + rarer_validations.saving
+            yield Remedy("save and validate less often", overrides, saving, changes_results)
 
 
 def _validation_interval(timings: Timings) -> int:
@@ -106,12 +106,12 @@ def _other_execution(benchmark: Benchmark, share_of: Shares) -> Iterator[Remedy]
     execution = benchmark.execution
     plan = benchmark.plan
     set_by_user = [key for key in _LEFT_TO_THE_PLANNER if getattr(execution, key) != "auto"]
-    saves = {key: _cost_of_setting(key, share_of) for key in set_by_user}
+    savings = {key: _cost_of_setting(key, share_of) for key in set_by_user}
     for key in set_by_user:
-        yield Remedy(f"leave {key} to the planner", [f"execution.{key}=auto"], saves[key])
+        yield Remedy(f"leave {key} to the planner", [f"execution.{key}=auto"], savings[key])
     if len(set_by_user) > 1:
         yield Remedy(
-            "leave all of these to the planner", [f"execution.{key}=auto" for key in set_by_user], max(saves.values())
+            "leave all of these to the planner", [f"execution.{key}=auto" for key in set_by_user], max(savings.values())
         )
     if plan.device != "cpu":
         yield Remedy("train on the CPU", ["execution.device=cpu"], _in_small_steps(share_of) / 2)
@@ -192,5 +192,5 @@ def _other_precision(config: Config, benchmark: Benchmark, share_of: Shares) -> 
     """Returns the other of the two precisions. bfloat16 tends to be the faster on an accelerator, and not on a CPU."""
     precision = "bfloat16" if config.train.precision == "float32" else "float32"
     faster = "float32" if benchmark.plan.device == "cpu" else "bfloat16"
-    saves = share_of["compute"] / 2 if precision == faster else 0.0
-    return Remedy(f"multiply in {precision}", [f"train.precision={precision}"], saves, changes_results=True)
+    saving = share_of["compute"] / 2 if precision == faster else 0.0
+    return Remedy(f"multiply in {precision}", [f"train.precision={precision}"], saving, changes_results=True)

@@ -179,13 +179,15 @@ class Planner:
         candidates = self.candidates()
         plans = self._checker.from_first_sound([plan for plan in candidates if plan.device == self.heuristics.platform])
         rival = candidates[-1]  # the CPU's plan, if it may be chosen
-        times_plans = self._repays_timing(plans)
-        times_rival = self._repays_rival(plans[0], rival)
-        if not times_plans and not times_rival:  # nor is the cache read, so that a short run always repeats itself
+        should_time_plans = self._repays_timing(plans)
+        should_time_rival = self._repays_rival(plans[0], rival)
+        if (
+            not should_time_plans and not should_time_rival
+        ):  # nor is the cache read, so that a short run always repeats itself
             return self._explained(plans[0], seconds={})
 
         plans = self._within_memory(plans)
-        if times_plans:
+        if should_time_plans:
             plans = _distinct(with_other_counts(plans, self._by_count, self.heuristics))
         autotuner = Autotuner(
             steps=self._job.steps,
@@ -194,19 +196,19 @@ class Planner:
             clock=time.perf_counter,
             untimed=len(plans) - 1,
         )
-        file = self._winner_file([*plans, rival], times_plans)
+        file = self._winner_file([*plans, rival], should_time_plans)
         cached = recall_winner(file, [*plans, rival], self._job.steps)
         if cached is not None:
             return cached
 
-        ways = len(plans) if times_plans else 1
-        if times_rival:
+        ways = len(plans) if should_time_plans else 1
+        if should_time_rival:
             ways += 1
         say(f"timing up to {ways} ways to run this model...")
         best = plans[0]
-        if times_plans:
+        if should_time_plans:
             best = autotuner.fastest(plans)
-        if times_rival:
+        if should_time_rival:
             best = autotuner.faster_of(best, rival)
         best = self._explained(best, autotuner.seconds)
         if autotuner.seconds:
@@ -243,7 +245,7 @@ class Planner:
         shrunk += [plan.but(**sizes) for plan in plans if plan.devices == first.devices]
         return _distinct(shrunk)
 
-    def _winner_file(self, plans: list[Plan], times_plans: bool) -> Path:
+    def _winner_file(self, plans: list[Plan], should_time_plans: bool) -> Path:
         """Returns the cache's file for a timing of these plans. It depends on shapes, and not on values."""
         job = self._job
         cost = self.heuristics.cost
@@ -256,7 +258,7 @@ class Planner:
             job.batch,
             job.bundle.optimizer.type,
             self._execution,
-            times_plans,
+            should_time_plans,
         )
 
     def _estimate_timing(self, plan: Plan) -> float:

@@ -25,11 +25,11 @@ _SHORT = "rows end early, this being the first. Their last cells are gaps."
 _REMARKS = "lines that begin with # are left out as remarks."
 
 
+_COLUMN_BYTES_IN_MEMORY = 2**20
+
+
 class TooManyCellsError(DataError):
     """A row has more cells than the table has columns."""
-
-
-_COLUMN_BYTES_IN_MEMORY = 2**20
 
 
 class Oddities:

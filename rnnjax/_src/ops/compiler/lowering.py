@@ -108,7 +108,7 @@ def _is_summed(result: Lowered) -> bool:
 
 
 class _Lowering:
-    """Has the rule for each kind of primitive."""
+    """Lowers equations into a graph, with one rule for each kind of primitive."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space

@@ -104,13 +104,13 @@ class StageWriter:
         return {key: draft.finished() for key, draft in self._drafts.items()}
 
     def store(self, when: When, node: Node, slot: Slot, adds: bool = False) -> None:
-        """Has a node written to a slot, or added to it."""
+        """Records that a node is to be written to a slot, or added to it."""
         place = _Place(when, slot.width)
         value = self._variable(node, place)
         self._emit(place, Store(self._draft(when).slot(slot), value, adds))
 
     def reduce(self, node: Reduce) -> None:
-        """Has a reduction gathered in the sweep before it is ready."""
+        """Records that a reduction is accumulated in the sweep before the one that needs its result."""
         ready = self._ready[node]
         when = ready._replace(sweep=ready.sweep - 1)
         reductions = self._draft(when).reductions
