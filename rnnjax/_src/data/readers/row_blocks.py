@@ -24,7 +24,6 @@ _EMPTY = "empty rows are left out. If they are gaps, write NA in them."
 _SHORT = "rows end early, this being the first. Their last cells are gaps."
 _REMARKS = "lines that begin with # are left out as remarks."
 
-
 _COLUMN_BYTES_IN_MEMORY = 2**20
 
 
