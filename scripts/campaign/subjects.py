@@ -132,19 +132,25 @@ class Subject:
 
         Starting again would give the same result, so it must also say that it continues from what was saved.
         """
-        if self.command == "sweep":
-            done = sum(re.search(rb'"state":1\b', line) is not None for line in _lines(out / "journal.log"))
-            words = f"going on from {done}/"
-        else:
-            done = max(saved_steps(out / "checkpoints"), default=0)
-            words = f"resuming from step {done:,}\\.|had already finished"
+        announcement = self._announcement_of_resuming(out)
         end = ended(self.start(out, "--resume", cache=cache))
-        if done and not end.status and not re.search(words, end.errors):
-            return f"FAILED: it did not resume from {done}: {end.errors}"
+        if announcement and not end.status and not re.search(announcement, end.errors):
+            return f"FAILED: it did not say {announcement!r}: {end.errors}"
         outcome = self.judged(end, out)
         if outcome != SAME:
             return outcome
-        return RESUMED if done else BEGAN_AGAIN
+        return RESUMED if announcement else BEGAN_AGAIN
+
+    def _announcement_of_resuming(self, out: Path) -> str | None:
+        """Returns a pattern for what a resume must say about the work saved in `out`, or None if none is saved."""
+        if self.command != "sweep":
+            step = max(saved_steps(out / "checkpoints"), default=0)
+            return f"resuming from step {step:,}\\.|had already finished" if step else None
+        finished = sum(re.search(rb'"state":1\b', line) is not None for line in _lines(out / "journal.log"))
+        if finished:
+            return f"going on from {finished}/"
+        unfinished = len(list(out.glob("checkpoints/[0-9]*.npz")))
+        return f"resuming {unfinished} unfinished trial" if unfinished else None
 
     def judged(self, end: Ended, out: Path, tolerance: float = 0) -> str:
         """Returns the outcome of a process that should have written the unbroken result to `out`."""
