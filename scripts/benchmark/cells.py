@@ -44,7 +44,8 @@ def _ratio(slower: Sequence[float], faster: Sequence[float]) -> str:
     ratios = [a / b for a, b in zip(slower, faster, strict=True)]
     if not all(map(math.isfinite, ratios)):
         return "fails"
-    return f"{statistics.geometric_mean(ratios):.2f}x ({', '.join(f'{ratio:.2g}' for ratio in ratios)})"
+    each = ", ".join(f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.2g}" for ratio in ratios)
+    return f"{statistics.geometric_mean(ratios):.2f}x ({each})"
 
 
 def cells(options: argparse.Namespace) -> Rows:

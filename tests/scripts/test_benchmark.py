@@ -2,7 +2,7 @@
 
 import bench
 import pytest
-from benchmark import page
+from benchmark import cells, page
 from benchmark.workloads import Workload
 
 from rnnjax._src.config.root import Config
@@ -34,3 +34,8 @@ def test_a_part_replaces_its_own_results_on_the_page_and_nothing_else(part, tmp_
     start, rest = before.split(f"<!-- bench.py {part} -->\n")
     written = f"<!-- bench.py {part} -->\n\n| a \\1 table |\n\n*a machine*\n\n"
     assert copy.read_text() == start + written + rest[rest.index("<!-- end -->") :]
+
+
+@pytest.mark.parametrize("ratio, written", [(0.984, "0.98"), (9.97, "10"), (27.4, "27"), (99.7, "100"), (2400, "2400")])
+def test_a_ratio_is_written_without_an_exponent(ratio, written):
+    assert cells._ratio([ratio], [1.0]).endswith(f"x ({written})")
