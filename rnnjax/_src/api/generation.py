@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from rnnjax._src.api.arguments import require_number
+from rnnjax._src.base.arithmetic import next_power_of_two
 from rnnjax._src.base.log import note
 from rnnjax._src.nn.context import Context
 from rnnjax._src.nn.network import Network, Params
@@ -38,7 +39,7 @@ class TextGenerator:
         ids = self._encode(prompt)
         given = len(ids)
         stop = given + length
-        capacity = max(1 << (stop - 1).bit_length(), _LEAST_CAPACITY)
+        capacity = max(next_power_of_two(stop), _LEAST_CAPACITY)
         tokens = np.pad(ids, (0, capacity - given)).astype(np.int32)
         traced = jax.tree.map(np.float32, sampling)
         written = self._sample(params, tokens, np.int32(given), np.int32(stop), np.uint32(seed), traced)

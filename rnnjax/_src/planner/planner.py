@@ -181,9 +181,8 @@ class Planner:
         rival = candidates[-1]  # the CPU's plan, if it may be chosen
         should_time_plans = self._repays_timing(plans)
         should_time_rival = self._repays_rival(plans[0], rival)
-        if (
-            not should_time_plans and not should_time_rival
-        ):  # nor is the cache read, so that a short run always repeats itself
+        if not should_time_plans and not should_time_rival:
+            # The cache is not read either, so that a short run always repeats itself.
             return self._explained(plans[0], seconds={})
 
         plans = self._within_memory(plans)

@@ -22,7 +22,7 @@ class StackSpec(LayerSpec):
     """The keys of a stack of any cell. A built-in cell's subclass sets `cell_class`."""
 
     cell_class: ClassVar[type[Cell]]
-    parallel_counterpart: ClassVar[str | None] = None  # the type of a like cell with a linear recurrence
+    parallel_counterpart: ClassVar[str | None] = None  # the type of a similar cell with a linear recurrence
 
     size: Count = 64
     """Each layer has this many hidden units in each direction."""

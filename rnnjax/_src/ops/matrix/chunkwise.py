@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from rnnjax._src.base.arithmetic import ceil_div
+from rnnjax._src.base.arithmetic import ceil_div, next_power_of_two
 from rnnjax._src.ops.kernel import JaxKernel, Masks, Priority, Problem, StackCarry, StackResult, StackWeights
 from rnnjax._src.ops.layerwise import pass_by_pass
 from rnnjax._src.ops.matrix.equations import Matrix
@@ -122,7 +122,7 @@ def _one_chunk(state: State, chunk: Coefficients) -> tuple[State, ByStep]:
 def chunkwise(coefficients: Coefficients, start: State) -> tuple[Reads, State]:
     """Returns what each step reads, and the last state."""
     batch, time, heads, _ = coefficients.q.shape
-    steps = min(CHUNK, 1 << (time - 1).bit_length())
+    steps = min(CHUNK, next_power_of_two(time))
     chunks = ceil_div(time, steps)
 
     def by_chunk(array: Array, filler: float = 0) -> Float[Array, "chunks batch heads steps features"]:
